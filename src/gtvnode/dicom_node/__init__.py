@@ -1,0 +1,1 @@
+"""The network side: listener, study assembly, worker and delivery."""

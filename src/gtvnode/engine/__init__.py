@@ -1,0 +1,1 @@
+"""Volumes in, lesions out. Knows no DICOM, database or network."""

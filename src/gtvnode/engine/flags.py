@@ -1,0 +1,33 @@
+"""Every reason to doubt a result. docs/flags.md explains each code."""
+
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+
+class FlagCode(StrEnum):
+    # The images
+    CT_GAP = auto()
+    NO_CT = auto()
+    PET_SHORT = auto()
+
+    # The region
+    REGION_PARTIAL = auto()
+    REGION_UNCERTAIN = auto()
+
+    # The model's answer
+    NO_LESION = auto()
+    UNFAMILIAR_INPUT = auto()
+    CANDIDATES = auto()
+    LOW_CONFIDENCE = auto()
+    LOW_UPTAKE = auto()
+    HOT_BACKGROUND = auto()
+    IRREGULAR_SHAPE = auto()
+    DISAGREEMENT = auto()
+    TOUCHES_BRAIN = auto()
+    TOUCHES_EDGE = auto()
+
+
+@dataclass(frozen=True)
+class Flag:
+    code: FlagCode
+    message: str

@@ -1,0 +1,1 @@
+"""Checks that a site runs on its own machine: demo, commission and doctor."""

@@ -1,0 +1,1 @@
+"""Job tables, the file spool, data sets and the model registry."""
