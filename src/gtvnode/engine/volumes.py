@@ -1,0 +1,113 @@
+"""Voxels with their geometry. SimpleITK counts (x, y, z), NumPy (z, y, x); only this module converts."""
+
+from collections.abc import Sequence
+from itertools import product
+
+import numpy as np
+import SimpleITK as sitk
+from numpy.typing import ArrayLike
+
+Box = tuple[slice, ...]  # in array order
+
+
+def to_array(image: sitk.Image) -> np.ndarray:
+    """A read-only (z, y, x) view, valid only while `image` lives."""
+    return sitk.GetArrayViewFromImage(image)
+
+
+def copy_array(image: sitk.Image) -> np.ndarray:
+    return sitk.GetArrayFromImage(image)
+
+
+def array_spacing_mm(image: sitk.Image) -> tuple[float, ...]:
+    return tuple(image.GetSpacing()[::-1])
+
+
+def voxel_ml(image: sitk.Image) -> float:
+    return float(np.prod(image.GetSpacing())) / 1000
+
+
+def with_geometry(array: np.ndarray, like: sitk.Image) -> sitk.Image:
+    image = sitk.GetImageFromArray(array)
+    image.CopyInformation(like)
+    return image
+
+
+def upright_grid(first_mm: ArrayLike, spacing_mm: ArrayLike, size: ArrayLike) -> sitk.Image:
+    """An empty image along the patient's axes. The arguments are in (x, y, z) order."""
+    grid = sitk.Image(np.asarray(size, int).tolist(), sitk.sitkUInt8)
+    grid.SetOrigin(np.asarray(first_mm, float).tolist())
+    grid.SetSpacing(np.broadcast_to(np.asarray(spacing_mm, float), 3).tolist())
+    return grid
+
+
+def covering_grid(lower_mm: np.ndarray, upper_mm: np.ndarray, spacing_mm: ArrayLike) -> sitk.Image:
+    """An upright grid, centred on a box, with no voxel centre outside it."""
+    spacing = np.asarray(spacing_mm, float)
+    size = np.maximum(np.ceil((upper_mm - lower_mm) / spacing - 1e-3), 1)
+    return upright_grid((lower_mm + upper_mm - (size - 1) * spacing) / 2, spacing, size)
+
+
+def resample_like(image: sitk.Image, like: sitk.Image, interpolator: int = sitk.sitkLinear) -> sitk.Image:
+    return sitk.Resample(image, like, sitk.Transform(), interpolator, 0.0)
+
+
+def average_onto(image: sitk.Image, grid: sitk.Image) -> sitk.Image:
+    """Resamples, first averaging voxels much finer than the grid's so that none is skipped."""
+    factors = [
+        min(max(int(min(grid.GetSpacing()) / spacing), 1), size)
+        for spacing, size in zip(image.GetSpacing(), image.GetSize(), strict=True)
+    ]
+    image = sitk.BinShrink(image, factors) if max(factors) > 1 else image
+    return sitk.Resample(image, grid, sitk.Transform(), sitk.sitkLinear, 0.0, sitk.sitkFloat32)
+
+
+def extent_mm(image: sitk.Image) -> tuple[np.ndarray, np.ndarray]:
+    """The lower and upper corner of the upright box that holds every voxel whole."""
+    edges = [(-0.5, size - 0.5) for size in image.GetSize()]
+    corners = np.array([image.TransformContinuousIndexToPhysicalPoint(c) for c in product(*edges)])
+    return corners.min(axis=0), corners.max(axis=0)
+
+
+def box_around(image: sitk.Image, lower_mm: ArrayLike, upper_mm: ArrayLike) -> Box:
+    """The voxels that cover an upright box. Empty where the box misses the image."""
+    edges = np.array([lower_mm, upper_mm], float).T.tolist()
+    corners = np.array([image.TransformPhysicalPointToContinuousIndex(c) for c in product(*edges)])
+    first = np.clip(np.floor(corners.min(axis=0)), 0, image.GetSize()).astype(int)
+    stop = np.clip(np.ceil(corners.max(axis=0)) + 1, 0, image.GetSize()).astype(int)
+    return tuple(slice(int(a), int(b)) for a, b in zip(first[::-1], stop[::-1], strict=True))
+
+
+def grow_box(box: Box, voxels: int, shape: Sequence[int]) -> Box:
+    return tuple(
+        slice(max(side.start - voxels, 0), min(side.stop + voxels, size))
+        for side, size in zip(box, shape, strict=True)
+    )
+
+
+def crop(image: sitk.Image, box: Box) -> sitk.Image:
+    return image[box[::-1]]
+
+
+def points_mm(image: sitk.Image, indices: ArrayLike) -> np.ndarray:
+    """Patient coordinates (..., xyz) of array indices (..., zyx)."""
+    axes = np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()
+    return np.asarray(indices)[..., ::-1] @ axes.T + image.GetOrigin()
+
+
+def axes_mm(grid: sitk.Image) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The x, y and z of an upright grid's voxels, shaped to broadcast against its array."""
+    x, y, z = (
+        (first + spacing * np.arange(size)).astype(np.float32)
+        for first, spacing, size in zip(grid.GetOrigin(), grid.GetSpacing(), grid.GetSize(), strict=True)
+    )
+    return x[None, None, :], y[None, :, None], z[:, None, None]
+
+
+def same_grid(one: sitk.Image, other: sitk.Image) -> bool:
+    return (
+        one.GetSize() == other.GetSize()
+        and np.allclose(one.GetOrigin(), other.GetOrigin(), atol=0.05)
+        and np.allclose(one.GetSpacing(), other.GetSpacing(), atol=1e-3)
+        and np.allclose(one.GetDirection(), other.GetDirection(), atol=1e-3)
+    )

@@ -1,0 +1,82 @@
+"""A procedural FDG PET/CT of the head and neck. The same seed always gives the same case."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import SimpleITK as sitk
+
+from gtvnode.engine.volumes import covering_grid, with_geometry
+from gtvnode.trainer.simulator import body, normal_uptake, tumours
+from gtvnode.trainer.simulator.painting import LABELS, paint
+from gtvnode.trainer.simulator.posture import Posture
+from gtvnode.trainer.simulator.scanners import TRAINING_SCANNERS, Scanner, acquire, draw_coverage
+from gtvnode.trainer.simulator.shapes import Role, Shape
+
+DEMO_SEED = 3
+_FIELD_MM = ((-215, -175), (215, 175))  # x and y
+_CT_PIXEL_MM = 1.6
+_CT_NOISE_HU = 9
+
+
+@dataclass(frozen=True)
+class SimulatedCase:
+    suv: sitk.Image
+    labels: sitk.Image  # on the PET grid: 1 primary, 2 node
+    ct: sitk.Image | None  # HU, on its own grid
+    brain: sitk.Image  # the share of each PET voxel
+    anchor_mm: np.ndarray  # the centre of the foramen magnum
+    scanner: Scanner
+
+
+def _patient(rng: np.random.Generator, build: body.Build) -> list[Shape]:
+    disease = list(tumours.disease(rng))
+    bulges = [
+        replace(mass, radii_mm=np.add(mass.radii_mm, 7), role=Role.OUTLINE, roughness=0)
+        for mass in disease
+        if mass.role in LABELS
+    ]
+    return [
+        *body.outline(rng, build),
+        *bulges,
+        *body.trunk_organs(rng, build),
+        *normal_uptake.deep_tissue(rng, build),
+        *normal_uptake.muscles(rng, build),
+        *body.skeleton(rng, build),
+        *body.airway(rng, build),
+        *normal_uptake.brain(rng),
+        *normal_uptake.glands(rng, build),
+        *normal_uptake.thyroid(rng),
+        *normal_uptake.brown_fat(rng),
+        *normal_uptake.inflammation(rng),
+        *disease,
+    ]
+
+
+def simulate_case(
+    seed: int | tuple[int, ...],
+    with_ct: bool = False,
+    scanners: tuple[Scanner, ...] = TRAINING_SCANNERS,
+    coverage_mm: tuple[float, float] | None = None,
+) -> SimulatedCase:
+    """`coverage_mm` is the scan's bottom and top above the foramen magnum; by default it is drawn."""
+    patient_rng, scan_rng = np.random.default_rng(seed).spawn(2)
+    build, posture = body.Build.draw(patient_rng), Posture.draw(patient_rng)
+    shapes = posture.apply(_patient(patient_rng, build))
+    texture_seed = int(patient_rng.integers(2**32))
+    anchor = posture.place(np.zeros((1, 3)))[0]
+
+    scanner = scanners[scan_rng.integers(len(scanners))]
+    heights = np.add(coverage_mm or draw_coverage(scan_rng), anchor[2])
+    lower, upper = np.column_stack([np.add(_FIELD_MM, scan_rng.normal(0, 8, 2)), heights])
+    grid = covering_grid(lower, upper, (scanner.pixel_mm, scanner.pixel_mm, scanner.slice_mm))
+    truth = paint(shapes, build, grid, texture_seed, density=False)
+    suv = acquire(scan_rng, scanner, truth.values, truth.body)
+
+    ct = None
+    if with_ct:
+        ct_grid = covering_grid(lower, upper, (_CT_PIXEL_MM, _CT_PIXEL_MM, scanner.slice_mm))
+        hu = paint(shapes, build, ct_grid, texture_seed, density=True).values
+        hu += _CT_NOISE_HU * scan_rng.standard_normal(hu.shape, np.float32)
+        ct = with_geometry(np.maximum(hu, -1024).round().astype(np.int16), ct_grid)
+    suv_image, labels, brain = (with_geometry(a, grid) for a in (suv, truth.labels, truth.brain))
+    return SimulatedCase(suv_image, labels, ct, brain, anchor, scanner)
