@@ -1,0 +1,162 @@
+"""Looking jobs up, and what a person can do to one: retry, resend, cancel."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from sqlalchemy import func, or_, select
+from sqlalchemy.orm import Session
+
+from gtvnode.config.peers import Destination, ObjectKind
+from gtvnode.errors import RefusedInput
+from gtvnode.storage.store import Store
+from gtvnode.storage.tables import (
+    UNDELIVERED,
+    UNFINISHED,
+    AuditEvent,
+    Delivery,
+    DeliveryState,
+    Exam,
+    Job,
+    JobState,
+    now,
+)
+
+_DESCRIBES_INPUT = (
+    *("source", "patient_id", "patient_name", "study_uid", "study_date", "series_uid", "description"),
+    *("frame_of_reference_uid", "scanner", "exam_key", "input_digest", "pet_slices", "ct_slices"),
+)
+_LARGEST_ID = 2**31 - 1
+
+
+def list_jobs(
+    store: Store,
+    states: Collection[JobState] = (),
+    search: str = "",
+    before_id: int | None = None,
+    limit: int = 50,
+) -> list[Job]:
+    """Newest first. `search` is part of a patient's ID or name, or of the scanner's."""
+    query = select(Job).order_by(Job.id.desc()).limit(limit)
+    if states:
+        query = query.where(Job.state.in_(states))
+    if before_id is not None:
+        query = query.where(Job.id < before_id)
+    for word in search.split():
+        columns = (Job.patient_id, Job.patient_name, Job.scanner)
+        query = query.where(or_(*(column.icontains(word, autoescape=True) for column in columns)))
+    with store.read() as session:
+        return list(session.scalars(query))
+
+
+def count_jobs(store: Store) -> dict[JobState, int]:
+    with store.read() as session:
+        return dict(session.execute(select(Job.state, func.count()).group_by(Job.state)).all())
+
+
+def get_job(store: Store, job_id: int) -> Job:
+    with store.read() as session:
+        return _find(session, job_id, lock=False)
+
+
+def list_audit(store: Store, job_id: int | None = None, limit: int = 100) -> list[AuditEvent]:
+    """Newest first."""
+    query = select(AuditEvent).order_by(AuditEvent.id.desc()).limit(limit)
+    with store.read() as session:
+        return list(session.scalars(query if job_id is None else query.where(AuditEvent.job_id == job_id)))
+
+
+def result_folder(store: Store, job: Job) -> Path | None:
+    return store.spool.root / job.result_folder if job.result_folder else None
+
+
+def retry(store: Store, job_id: int, actor: str) -> Job:
+    """Computes a job again. A result is never replaced in place: a new job supersedes it."""
+    with store.write() as session:
+        job = _find(session, job_id)
+        if job.state in (*UNFINISHED, JobState.SUPERSEDED):
+            raise RefusedInput(f"job {job.id} is {job.state}, so it cannot be retried")
+        if not job.input_digest:
+            raise RefusedInput(f"job {job.id} was cancelled before its images were whole: send them again")
+        if session.get(Exam, job.exam_key, with_for_update=True) is None:
+            raise RefusedInput(f"the images of job {job.id} are past their retention: send them again")
+        if job.result_folder:
+            earlier, job = job, Job(state=JobState.QUEUED, **{n: getattr(job, n) for n in _DESCRIBES_INPUT})
+            session.add(job)
+            session.flush()
+            supersede(earlier, job)
+            store.spool.write_input(job.id, store.spool.read_input(earlier.id))
+        enqueue(job)
+        session.add(AuditEvent(actor=actor, action="retry", job_id=job_id))
+        return job
+
+
+def resend(store: Store, job_id: int, actor: str, destination: str | None = None) -> Job:
+    """Sends the same objects, with the same UIDs, along today's route or to one named destination."""
+    with store.write() as session:
+        job = _find(session, job_id)
+        if job.state == JobState.SUPERSEDED or not job.objects:
+            raise RefusedInput(f"job {job.id} is {job.state} and has nothing to send")
+        if destination is None:
+            targets = store.settings.route(job.source)
+            job.deliveries = []
+        else:
+            targets = [d for d in store.settings.destinations if d.name == destination]
+            job.deliveries = [d for d in job.deliveries if d.destination != destination]
+        if not plan_deliveries(job, targets):
+            raise RefusedInput(f"no such destination takes what job {job.id} has ({', '.join(job.objects)})")
+        if job.lesion_count is not None:
+            job.state, job.note, job.finished_at = JobState.DELIVERING, "", None
+        session.add(AuditEvent(actor=actor, action="resend", detail=destination or "", job_id=job.id))
+        return job
+
+
+def cancel(store: Store, job_id: int, actor: str) -> Job:
+    """Stops what has not happened yet. Objects that were sent stay where they are."""
+    with store.write() as session:
+        job = _find(session, job_id)
+        if job.state not in (*UNFINISHED, JobState.FAILED) and not is_owed(job):
+            raise RefusedInput(f"job {job.id} is {job.state}, so there is nothing to cancel")
+        _stop(job, JobState.CANCELLED, f"cancelled by {actor}")
+        session.add(AuditEvent(actor=actor, action="cancel", job_id=job.id))
+        return job
+
+
+def enqueue(job: Job) -> None:
+    job.state, job.note, job.queued_at, job.finished_at = JobState.QUEUED, "", now(), None
+    job.needs_worker, job.attempts, job.worker, job.lease_until = True, 0, "", None
+
+
+def supersede(earlier: Job, later: Job) -> None:
+    later.supersedes_id = earlier.id
+    _stop(earlier, JobState.SUPERSEDED, f"superseded by job {later.id}")
+
+
+def plan_deliveries(job: Job, destinations: Sequence[Destination]) -> list[Delivery]:
+    planned = [
+        Delivery(destination=destination.name, kind=kind, state=DeliveryState.PENDING)
+        for destination in destinations
+        for kind in ObjectKind
+        if kind in destination.objects and kind in job.objects
+    ]
+    job.deliveries.extend(planned)
+    return planned
+
+
+def is_owed(job: Job) -> bool:
+    return any(delivery.state in UNDELIVERED for delivery in job.deliveries)
+
+
+def _stop(job: Job, state: JobState, note: str) -> None:
+    job.state, job.note, job.finished_at = state, note, job.finished_at or now()
+    if not job.result_folder:  # a result that exists still gets its report
+        job.needs_worker, job.worker, job.claims = False, "", job.claims + 1
+    for delivery in job.deliveries:
+        if delivery.state in UNDELIVERED:
+            delivery.state = DeliveryState.CANCELLED
+
+
+def _find(session: Session, job_id: int, lock: bool = True) -> Job:
+    job = session.get(Job, job_id, with_for_update=lock or None) if 0 < job_id <= _LARGEST_ID else None
+    if job is None:
+        raise RefusedInput(f"there is no job {job_id}")
+    return job

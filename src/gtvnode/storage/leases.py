@@ -1,0 +1,123 @@
+"""Hands each job to one worker at a time, and records only what the latest holder did."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+
+from sqlalchemy import or_, select, update
+from sqlalchemy.orm import Session
+
+from gtvnode.storage.jobs import plan_deliveries
+from gtvnode.storage.store import Store
+from gtvnode.storage.tables import AuditEvent, Job, JobState, now
+
+
+class LeaseLost(Exception):
+    """The job was cancelled, superseded or taken over while this worker held it."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the engine made of a job: a result, or else a refusal."""
+
+    objects: list[str]
+    timings_s: dict[str, float] = field(default_factory=dict)
+    refusal: str = ""
+    model: str = ""
+    lesion_count: int | None = None
+    flags: list[dict[str, str]] = field(default_factory=list)
+
+
+def claim(store: Store, worker: str) -> Job | None:
+    """The oldest free job. One that has a result folder already lacks only its report."""
+    free = select(Job).where(Job.needs_worker, or_(Job.lease_until.is_(None), Job.lease_until < now()))
+    with store.write() as session:
+        while job := session.scalar(free.order_by(Job.id).limit(1).with_for_update(skip_locked=True)):
+            if job.worker:
+                _count_attempt(store, session, job, f"worker {job.worker} died")
+            if job.needs_worker:
+                job.claims, job.worker = job.claims + 1, worker
+                job.lease_until = now() + timedelta(seconds=store.settings.worker.lease_s)
+                if not job.result_folder:
+                    job.state = JobState.RUNNING
+                return job
+    return None
+
+
+def renew(store: Store, job: Job) -> None:
+    with _held(store, job) as (_, held):
+        held.lease_until = now() + timedelta(seconds=store.settings.worker.lease_s)
+
+
+def release_all(store: Store, worker: str) -> None:
+    """Frees the jobs of a worker that is known to have stopped. That costs them no attempt."""
+    own = update(Job).where(Job.needs_worker, Job.worker == worker)
+    with store.write() as session:
+        session.execute(own.where(Job.state == JobState.RUNNING).values(state=JobState.QUEUED))
+        session.execute(own.values(worker="", lease_until=None, claims=Job.claims + 1))
+
+
+def record_outcome(store: Store, job: Job, folder: Path, outcome: Outcome) -> Job:
+    """Fixes the job's objects and plans their delivery, in one transaction. The folder must be on disk."""
+    with _held(store, job) as (session, held):
+        held.result_folder = str(folder.relative_to(store.spool.root))
+        held.objects, held.model, held.flags = outcome.objects, outcome.model, outcome.flags
+        held.lesion_count, held.processed_at, held.attempts = outcome.lesion_count, now(), 0
+        held.timings_s = {**held.timings_s, **outcome.timings_s}
+        planned = plan_deliveries(held, store.settings.route(held.source))
+        action = "refused" if outcome.refusal else "processed"
+        session.add(AuditEvent(actor=held.worker, action=action, detail=outcome.model, job_id=held.id))
+        if outcome.refusal:
+            held.state, held.note = JobState.REFUSED, outcome.refusal
+            held.needs_worker, held.worker = False, ""
+        elif planned:
+            held.state, held.note = JobState.DELIVERING, ""
+        elif store.settings.source(held.source):
+            held.state, held.note = JobState.DELIVERED, "no destination takes any of its objects"
+        else:
+            held.state, held.note = JobState.FAILED, f"source {held.source} is no longer configured"
+        held.finished_at = None if held.state == JobState.DELIVERING else now()
+        return held
+
+
+def record_report(store: Store, job: Job, seconds: float) -> None:
+    with _held(store, job) as (_, held):
+        held.timings_s = {**held.timings_s, "report": seconds}
+        held.needs_worker, held.worker = False, ""
+
+
+def record_failure(store: Store, job: Job, cause: str) -> Job:
+    with _held(store, job) as (session, held):
+        _count_attempt(store, session, held, cause)
+        return held
+
+
+def postpone(store: Store, job: Job, cause: str, seconds: float) -> None:
+    """For a cause that is not the job's own, such as a full disk."""
+    with _held(store, job) as (_, held):
+        held.worker, held.lease_until = "", now() + timedelta(seconds=seconds)
+        if not held.result_folder:
+            held.state, held.note = JobState.QUEUED, cause
+
+
+def _count_attempt(store: Store, session: Session, job: Job, cause: str) -> None:
+    session.add(AuditEvent(actor=job.worker, action="attempt failed", detail=cause, job_id=job.id))
+    job.attempts, job.claims, job.worker, job.lease_until = job.attempts + 1, job.claims + 1, "", None
+    job.needs_worker = job.attempts < store.settings.worker.attempts
+    if job.result_folder:  # a report that cannot be written does not hold back the objects
+        return
+    if job.needs_worker:
+        job.state, job.note = JobState.QUEUED, cause
+    else:
+        job.state, job.note, job.finished_at = JobState.FAILED, f"{cause} ({job.attempts} attempts)", now()
+
+
+@contextmanager
+def _held(store: Store, job: Job) -> Iterator[tuple[Session, Job]]:
+    with store.write() as session:
+        held = session.get_one(Job, job.id, with_for_update=True)
+        if held.claims != job.claims or not held.worker:
+            raise LeaseLost
+        yield session, held

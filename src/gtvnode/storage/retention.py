@@ -1,0 +1,45 @@
+"""Removes old images, but never those of work that is unfinished, failed or undelivered."""
+
+import shutil
+import uuid
+from contextlib import suppress
+from datetime import timedelta
+
+from sqlalchemy import Select, select
+
+from gtvnode.storage.store import Store
+from gtvnode.storage.tables import UNDELIVERED, UNFINISHED, AuditEvent, Delivery, Exam, Job, JobState, now
+
+
+def remove_old_images(store: Store) -> int:
+    """Returns the number of exams removed."""
+    with store.read() as session:
+        keys = [exam.key for exam in session.scalars(_expired(store))]
+    return sum(_remove(store, key) for key in keys)
+
+
+def _remove(store: Store, key: str) -> bool:
+    discarded = store.spool.incoming / uuid.uuid4().hex
+    with store.write() as session:
+        # New images and retries lock the same row, so one of the two comes wholly first.
+        session.get(Exam, key, with_for_update=True)
+        exam = session.scalar(_expired(store).where(Exam.key == key))
+        if exam is None:
+            return False
+        with suppress(FileNotFoundError):
+            store.spool.exam_folder(key).rename(discarded)
+        session.delete(exam)
+        session.add(AuditEvent(actor="retention", action="images removed", detail=f"exam {key}"))
+    shutil.rmtree(discarded, ignore_errors=True)
+    return True
+
+
+def _expired(store: Store) -> Select[Exam]:
+    needed = select(Job.id).where(
+        Job.exam_key == Exam.key,
+        Job.state.in_((*UNFINISHED, JobState.FAILED))
+        | Job.needs_worker
+        | Job.deliveries.any(Delivery.state.in_(UNDELIVERED)),
+    )
+    cutoff = now() - timedelta(days=store.settings.retention.images_days)
+    return select(Exam).where(~Exam.is_open, Exam.updated_at < cutoff, ~needed.exists())

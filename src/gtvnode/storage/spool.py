@@ -1,0 +1,101 @@
+"""The files under data_dir. Whatever a method here has returned from survives a power cut.
+
+incoming/            objects still arriving; emptied at each start
+images/EXAM/*.dcm    received images, named by a hash so that no UID becomes a path
+jobs/ID/input.json   which images the job takes
+jobs/ID/result-N/    what claim N of the job wrote
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+INPUT_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class JobInput:
+    """File names within the exam's folder."""
+
+    pet: tuple[str, ...]
+    ct: tuple[str, ...]
+    passed_over: tuple[str, ...] = ()
+    refusal: str = ""  # why there is no PET to work on; `pet` then holds one image to name the patient
+
+
+def hashed(*parts: str) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+def sync(path: Path) -> None:
+    """Flushes a file's contents, or a folder's entries, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> Path:
+    if not folder.parent.exists():
+        make_folder(folder.parent)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    sync(folder.parent)
+    return folder
+
+
+def move_into_place(file: Path, target: Path) -> None:
+    """The target is then whole or absent, never half written."""
+    sync(file)
+    file.replace(target)
+    sync(target.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    for path in (*folder.iterdir(), folder):
+        sync(path)
+
+
+class Spool:
+    def __init__(self, data_dir: Path) -> None:
+        self.root = data_dir
+        self.incoming = data_dir / "incoming"
+        self.images = data_dir / "images"
+        for folder in (self.incoming, self.images):
+            if not folder.exists():
+                make_folder(folder)
+
+    def free_mb(self) -> float:
+        return shutil.disk_usage(self.root).free / 2**20
+
+    def clear_incoming(self) -> None:
+        shutil.rmtree(self.incoming)
+        make_folder(self.incoming)
+
+    def exam_folder(self, exam_key: str) -> Path:
+        return self.images / exam_key
+
+    def job_folder(self, job_id: int) -> Path:
+        return self.root / "jobs" / str(job_id)
+
+    def new_result_folder(self, job_id: int, claim: int) -> Path:
+        return make_folder(self.job_folder(job_id) / f"result-{claim}")
+
+    def remove_other_results(self, kept: Path) -> None:
+        """Interrupted attempts leave objects that were never sent and must never be."""
+        for folder in set(kept.parent.glob("result-*")) - {kept}:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def write_input(self, job_id: int, images: JobInput) -> None:
+        draft = make_folder(self.job_folder(job_id)) / "input.new"
+        draft.write_text(json.dumps({"format": INPUT_FORMAT, **asdict(images)}))
+        move_into_place(draft, draft.with_suffix(".json"))
+
+    def read_input(self, job_id: int) -> JobInput:
+        stored = json.loads((self.job_folder(job_id) / "input.json").read_text())
+        return JobInput(
+            tuple(stored["pet"]), tuple(stored["ct"]), tuple(stored["passed_over"]), stored["refusal"]
+        )
