@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
 from numpy.typing import ArrayLike
+
+from gtvnode.errors import RefusedInput
 
 Box = tuple[slice, ...]  # in array order
 
@@ -78,6 +81,12 @@ def box_around(image: sitk.Image, lower_mm: ArrayLike, upper_mm: ArrayLike) -> B
     return tuple(slice(int(a), int(b)) for a, b in zip(first[::-1], stop[::-1], strict=True))
 
 
+def box_inside(grid: sitk.Image, lower_mm: np.ndarray, upper_mm: np.ndarray) -> Box:
+    """The voxels of an upright grid whose centres lie in a box."""
+    edges = np.ceil((np.array([lower_mm, upper_mm]) - grid.GetOrigin()) / grid.GetSpacing() - 1e-6)
+    return tuple(slice(*side) for side in edges.clip(0, grid.GetSize()).astype(int).T[::-1].tolist())
+
+
 def grow_box(box: Box, voxels: int, shape: Sequence[int]) -> Box:
     return tuple(
         slice(max(side.start - voxels, 0), min(side.stop + voxels, size))
@@ -111,3 +120,13 @@ def same_grid(one: sitk.Image, other: sitk.Image) -> bool:
         and np.allclose(one.GetSpacing(), other.GetSpacing(), atol=1e-3)
         and np.allclose(one.GetDirection(), other.GetDirection(), atol=1e-3)
     )
+
+
+def read_image(path: Path, pixel_type: int = sitk.sitkUnknown) -> sitk.Image:
+    try:
+        image = sitk.ReadImage(path, pixel_type)
+    except RuntimeError:
+        raise RefusedInput(f"{path.name} is missing, or is not an image that can be read") from None
+    if image.GetDimension() != 3 or image.GetNumberOfComponentsPerPixel() != 1:
+        raise RefusedInput(f"{path.name} is not a three-dimensional image")
+    return image

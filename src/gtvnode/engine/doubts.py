@@ -1,0 +1,90 @@
+"""Why a lesion or a case deserves a second look."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy import ndimage
+
+from gtvnode.engine.findings import Candidate, Lesion
+from gtvnode.engine.flags import Flag, FlagCode
+from gtvnode.engine.outline import Focus, Probabilities
+from gtvnode.engine.tissue import TRAIT_NAMES
+from gtvnode.engine.volumes import array_spacing_mm, crop, grow_box, resample_like, to_array
+
+_LOW_SUV = 4.0
+_LOW_CONFIDENCE = 0.9
+_SHELL_MM = (6.0, 12.0)  # past the lesion's own blur
+_HOT_BACKGROUND_SHARE = 0.6
+_LEAST_SPHERICITY = 0.55
+_MOST_DISSENT = 0.15
+_BRAIN_GAP_MM = 5.0
+_NOTABLE_SHARE = 0.2  # of the whole GTV's volume
+_NOTABLE_CANDIDATE = 0.4
+_TRAIT_MARGIN = 1.25
+
+
+def lesion_flags(found: Probabilities, focus: Focus, lesion: Lesion, outlined: np.ndarray) -> Iterator[Flag]:
+    """`outlined` marks every lesion's voxels."""
+    spacing = array_spacing_mm(found.suv)
+    box = grow_box(focus.box, int(_SHELL_MM[1] / min(spacing)) + 1, outlined.shape)
+    inside = np.zeros(outlined.shape, bool)
+    inside[focus.box] = focus.inside
+    distance_mm = ndimage.distance_transform_edt(~inside[box], spacing)
+    suv_max = lesion.features["suv_max"]
+
+    if focus.confidence < _LOW_CONFIDENCE:
+        yield Flag(
+            FlagCode.LOW_CONFIDENCE, f"The model is unsure that this is tumour ({focus.confidence:.0%})."
+        )
+    if suv_max < _LOW_SUV:
+        yield Flag(FlagCode.LOW_UPTAKE, f"Uptake is low (SUVmax {suv_max:.1f}), so the edge is uncertain.")
+    clear = ndimage.distance_transform_edt(~outlined[box], spacing) > _SHELL_MM[0]
+    shell = to_array(found.suv)[box][clear & (distance_mm <= _SHELL_MM[1])]
+    if shell.size and (background := np.percentile(shell, 90)) > _HOT_BACKGROUND_SHARE * suv_max:
+        yield Flag(FlagCode.HOT_BACKGROUND, f"Tissue beside it is almost as hot (SUV {background:.1f}).")
+    if (sphericity := lesion.features["sphericity"]) < _LEAST_SPHERICITY:
+        yield Flag(FlagCode.IRREGULAR_SHAPE, f"The shape is irregular (sphericity {sphericity:.2f}).")
+    if found.dissent[box][distance_mm <= _SHELL_MM[0]].sum() > _MOST_DISSENT * focus.inside.sum():
+        yield Flag(FlagCode.DISAGREEMENT, "The model's separate opinions disagree on this outline.")
+    if found.location is not None:
+        brain = resample_like(found.location.brain, crop(found.suv, box))
+        if (to_array(brain)[distance_mm <= _BRAIN_GAP_MM] > 0.5).any():
+            yield Flag(FlagCode.TOUCHES_BRAIN, "It touches the brain, whose uptake hides the edge there.")
+
+
+def edge_flags(found: Probabilities, points_mm: np.ndarray) -> Iterator[Flag]:
+    gap_mm = np.minimum(points_mm - found.assessed_mm[0], found.assessed_mm[1] - points_mm).min()
+    if gap_mm < max(found.suv.GetSpacing()):
+        yield Flag(
+            FlagCode.TOUCHES_EDGE, "It reaches the edge of the assessed region and may go on beyond it."
+        )
+
+
+def case_flags(
+    found: Probabilities,
+    lesions: Sequence[Lesion],
+    candidates: Sequence[Candidate],
+    familiar: dict[str, tuple[float, float]],
+) -> Iterator[Flag]:
+    yield from found.location.flags if found.location else ()
+    for trait, (least, most) in familiar.items():
+        if not least / _TRAIT_MARGIN <= (value := found.traits[trait]) <= most * _TRAIT_MARGIN:
+            trained = f"the model was trained on {least:.2g} to {most:.2g}"
+            yield Flag(
+                FlagCode.UNFAMILIAR_INPUT, f"The scan's {TRAIT_NAMES[trait]} is {value:.2g}; {trained}."
+            )
+    if not lesions:
+        yield Flag(FlagCode.NO_LESION, "No lesion was outlined. That does not rule out a tumour.")
+    if any(candidate.confidence >= _NOTABLE_CANDIDATE or not lesions for candidate in candidates):
+        yield Flag(
+            FlagCode.CANDIDATES, f"Doubtful foci that were not outlined: {len(candidates)}. See the report."
+        )
+    # A doubt about much of the volume is a doubt about the case; one about a small node stays with the node.
+    total_ml = sum(lesion.features["mtv_ml"] for lesion in lesions)
+    for code in FlagCode:
+        doubted = [lesion for lesion in lesions if any(flag.code is code for flag in lesion.flags)]
+        if sum(lesion.features["mtv_ml"] for lesion in doubted) > _NOTABLE_SHARE * total_ml:
+            numbers = ", ".join(str(lesion.number) for lesion in doubted)
+            yield Flag(
+                code, f"Much of the outlined volume is in doubt ({code.replace('_', ' ')}): lesion {numbers}."
+            )

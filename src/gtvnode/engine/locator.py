@@ -1,0 +1,97 @@
+"""Finds the head and neck in a PET of any coverage.
+
+A small network looks at the whole scan on a coarse grid. Each voxel that it takes for head or neck
+votes for where the anchor, the centre of the foramen magnum, lies. The anchor can thus be found with
+the brain cut off or merged with a tumour, and votes that disagree show when it should not be trusted.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import SimpleITK as sitk
+import torch
+from safetensors.torch import load_file
+
+from gtvnode.engine.flags import Flag, FlagCode
+from gtvnode.engine.networks import for_inference, load_weights, unet
+from gtvnode.engine.precision import Precision
+from gtvnode.engine.region import Location, coverage_flags
+from gtvnode.engine.volumes import (
+    average_onto,
+    copy_array,
+    covering_grid,
+    extent_mm,
+    points_mm,
+    with_geometry,
+)
+from gtvnode.errors import RefusedInput
+
+WEIGHTS = Path(__file__).parents[1] / "weights" / "locator.safetensors"
+SPACING_MM = 10.0
+OFFSET_UNIT_MM = 50.0
+ZONE, BRAIN, OFFSET = 0, 1, slice(2, 5)  # output channels
+
+_LARGEST_SCAN_MM = (1300, 1300, 2600)
+_AGREEMENT_MM = 20.0
+_LEAST_VOTES = 400  # one per ml; a whole head and neck casts about 5000
+_SURE_SHARE, _LEAST_SHARE = 0.75, 0.4  # of votes that agree
+
+
+def locator_network() -> torch.nn.Module:
+    return unet(3, 5, filters=(16, 24, 40, 56), norm="batch")
+
+
+def locator_input(suv: torch.Tensor, scanned: torch.Tensor) -> torch.Tensor:
+    """(batch, 3, z, y, x). `scanned` tells the end of the scan from the end of the patient."""
+    suv = suv.clamp(0, 50)
+    return torch.stack([torch.tanh(2 * suv), torch.log1p(suv), torch.ones_like(suv)], 1) * scanned[:, None]
+
+
+@dataclass(frozen=True)
+class _Ballot:
+    anchor_mm: np.ndarray
+    agreeing: int
+    cast: int
+
+
+def _count(votes_mm: np.ndarray) -> _Ballot:
+    """The centre of the densest cluster of votes."""
+    if not len(votes_mm):
+        return _Ballot(np.zeros(3), 0, 0)
+    trials = votes_mm[:: len(votes_mm) // 64 + 1]
+    near = np.linalg.norm(trials[:, None] - votes_mm, axis=-1) < _AGREEMENT_MM
+    anchor = np.median(votes_mm[near[near.sum(axis=1).argmax()]], axis=0)
+    agree = np.linalg.norm(votes_mm - anchor, axis=-1) < _AGREEMENT_MM
+    return _Ballot(votes_mm[agree].mean(axis=0), int(agree.sum()), len(votes_mm))
+
+
+class Locator:
+    def __init__(self, precision: Precision, weights: Path = WEIGHTS) -> None:
+        self._precision = precision
+        self._network = for_inference(load_weights(locator_network(), load_file(weights)), precision)
+
+    @torch.inference_mode()
+    def outputs(self, coarse: sitk.Image) -> torch.Tensor:
+        suv = torch.from_numpy(copy_array(coarse))[None]
+        return self._precision.run(self._network, locator_input(suv, torch.ones_like(suv)))[0].cpu()
+
+    def locate(self, suv: sitk.Image) -> Location:
+        lower, upper = extent_mm(suv)
+        if (upper - lower > _LARGEST_SCAN_MM).any():
+            size = " x ".join(f"{side:.0f}" for side in upper - lower)
+            raise RefusedInput(f"the PET measures {size} mm, more than any patient: check its voxel spacing")
+        grid = covering_grid(lower, upper, SPACING_MM)
+        outputs = self.outputs(average_onto(suv, grid))
+
+        voters = (outputs[ZONE] > 0).numpy()
+        offsets = outputs[OFFSET].numpy()[:, voters].T * OFFSET_UNIT_MM
+        ballot = _count(points_mm(grid, np.argwhere(voters)) + offsets)
+        if ballot.agreeing < max(_LEAST_VOTES, _LEAST_SHARE * ballot.cast):
+            raise RefusedInput("no head and neck was found in the PET: send a scan that covers them")
+        flags = coverage_flags(ballot.anchor_mm, lower, upper)
+        if ballot.agreeing < _SURE_SHARE * ballot.cast:
+            doubt = "The head and neck were hard to find. Check that the assessed region holds them."
+            flags.append(Flag(FlagCode.REGION_UNCERTAIN, doubt))
+        brain = with_geometry(outputs[BRAIN].sigmoid().contiguous().numpy(), grid)
+        return Location(ballot.anchor_mm, brain, tuple(flags))

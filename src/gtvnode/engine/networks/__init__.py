@@ -1,0 +1,80 @@
+"""The segmentation networks. Each maps (batch, channel, z, y, x) to logits of the same size."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from monai.networks.nets import DynUNet
+from torch import nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from gtvnode.engine.networks.dense_vnet import DenseVNet
+from gtvnode.engine.networks.high_res_net import HighResNet
+from gtvnode.engine.precision import Precision
+
+
+class UNet(DynUNet):
+    """MONAI's nnU-Net, for inputs of any size."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        size = x.shape[2:]
+        multiples = torch.tensor(self.strides).reshape(len(self.strides), -1).prod(0).expand(3).tolist()
+        padding = [pad for n, m in zip(size[::-1], multiples[::-1], strict=True) for pad in (0, -n % m)]
+        logits = super().forward(nn.functional.pad(x, padding) if any(padding) else x)
+        return logits[..., : size[0], : size[1], : size[2]]
+
+
+def unet(
+    channels: int,
+    classes: int,
+    width: float = 1,
+    filters: Sequence[int] = (32, 64, 128, 256),
+    norm: str = "instance",
+    kernels: Sequence[Any] | None = None,
+    strides: Sequence[Any] | None = None,
+    upsampling_bias: bool = False,
+) -> nn.Module:
+    """Isensee et al., Nature Methods 2021;18:203. The defaults are what it plans for a 40-voxel patch."""
+    strides = strides or [1] + [2] * (len(filters) - 1)
+    return UNet(
+        3,
+        channels,
+        classes,
+        kernel_size=kernels or [3] * len(filters),
+        strides=strides,
+        upsample_kernel_size=strides[1:],
+        filters=[round(count * width) for count in filters],
+        norm_name=(norm, {"affine": True}),
+        trans_bias=upsampling_bias,
+    )
+
+
+NETWORKS: dict[str, Callable[..., nn.Module]] = {"resnet": HighResNet, "densevnet": DenseVNet, "nnunet": unet}
+
+
+def weights_of(network: nn.Module) -> dict[str, torch.Tensor]:
+    """Each tensor once: DynUNet lists its blocks a second time under `skip_layers`."""
+    return {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for name, tensor in network.state_dict().items()
+        if not name.startswith("skip_layers.")
+    }
+
+
+def load_weights(network: nn.Module, weights: dict[str, torch.Tensor]) -> nn.Module:
+    missing, unexpected = network.load_state_dict(weights, strict=False)
+    if misfits := [name for name in missing if not name.startswith("skip_layers.")] + unexpected:
+        raise RuntimeError(f"the weights do not fit the network at {misfits[0]}")
+    return network
+
+
+def for_inference(network: nn.Module, precision: Precision) -> nn.Module:
+    """Folds each U-Net batch norm into its convolution, which saves a pass over memory."""
+    network.eval().requires_grad_(False)
+    for block in list(network.modules()):
+        for convolution, norm in (("conv1", "norm1"), ("conv2", "norm2")):
+            if isinstance(getattr(block, norm, None), nn.BatchNorm3d):
+                layer = getattr(block, convolution)
+                layer.conv = fuse_conv_bn_eval(layer.conv, getattr(block, norm))
+                setattr(block, norm, nn.Identity())
+    return precision.place(network)

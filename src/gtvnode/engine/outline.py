@@ -1,0 +1,96 @@
+"""A model's probabilities on the PET's own grid, and their split into lesions."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import SimpleITK as sitk
+from scipy import ndimage
+
+from gtvnode.engine.findings import LesionKind
+from gtvnode.engine.region import Location
+from gtvnode.engine.volumes import Box, voxel_ml
+
+CONNECTED = np.ones((3, 3, 3), bool)
+_DOUBTFUL = 0.15  # the probability from which a focus is worth a planner's look
+_LEAST_LESION_ML = 0.2  # about what a PET resolves
+_LEAST_PEAK = 0.7
+_LEAST_PART_ML, _LEAST_PART_SHARE = 1.0, 0.2  # to tell a node from the primary that it touches
+_SURE_KIND = 0.8
+_MOST_LESIONS = 99
+
+
+@dataclass(frozen=True)
+class Probabilities:
+    """The arrays cover `box` of the PET, which `suv` holds."""
+
+    suv: sitk.Image
+    box: Box
+    tumour: np.ndarray
+    node: np.ndarray | None  # the part of `tumour` that is nodal; None if the model cannot tell
+    dissent: np.ndarray  # the share of the ensemble's opinions in the minority
+    assessed_mm: np.ndarray  # lower and upper corner
+    location: Location | None = None
+    traits: dict[str, float] = field(default_factory=dict)
+    decided: np.ndarray | None = None  # an imported model's own mask, which is kept as it is
+
+
+@dataclass(frozen=True)
+class Focus:
+    box: Box  # within the probabilities' arrays
+    inside: np.ndarray
+    confidence: float
+    kind: LesionKind | None = None
+
+
+def _components(mask: np.ndarray) -> list[tuple[Box, np.ndarray]]:
+    numbers, _ = ndimage.label(mask, CONNECTED)
+    return [(box, numbers[box] == n) for n, box in enumerate(ndimage.find_objects(numbers), 1)]
+
+
+def _parts(found: Probabilities, box: Box, inside: np.ndarray) -> list[np.ndarray]:
+    """A primary and the node beside it, where they touch; otherwise the focus whole."""
+    if found.node is None:
+        return [inside]
+    nodal = inside & (ndimage.gaussian_filter((2 * found.node[box] - found.tumour[box]) * inside, 1) > 0)
+    parts = [inside & ~nodal, nodal]
+    least = max(_LEAST_PART_ML / voxel_ml(found.suv), _LEAST_PART_SHARE * inside.sum())
+    return parts if min(part.sum() for part in parts) >= least else [inside]
+
+
+def _focus(found: Probabilities, box: Box, inside: np.ndarray) -> Focus:
+    tumour = found.tumour[box][inside]
+    # Every outline fades at its edge; it is the core that says whether this is tumour.
+    confidence = float(tumour[tumour >= np.median(tumour)].mean())
+    if found.node is None:
+        return Focus(box, inside, confidence)
+    nodal = found.node[box][inside].sum() / tumour.sum()
+    kind = LesionKind.NODE if nodal > 0.5 else LesionKind.PRIMARY
+    return Focus(box, inside, confidence, kind if max(nodal, 1 - nodal) >= _SURE_KIND else None)
+
+
+def split(found: Probabilities) -> tuple[list[Focus], list[Focus]]:
+    """The lesions, primaries first and then by size, and the doubtful foci, likeliest first."""
+    least_voxels = _LEAST_LESION_ML / voxel_ml(found.suv)
+    lesions = [
+        _focus(found, box, part)
+        for box, inside in _components(found.tumour > 0.5 if found.decided is None else found.decided)
+        if found.decided is not None
+        or (inside.sum() >= least_voxels and found.tumour[box][inside].max() >= _LEAST_PEAK)
+        for part in _parts(found, box, inside)
+    ]
+    lesions.sort(key=lambda focus: (focus.kind is not LesionKind.PRIMARY, -focus.inside.sum()))
+    del lesions[_MOST_LESIONS:]
+    outlined = number_foci(lesions, found.tumour.shape) > 0
+    doubtful = [
+        _focus(found, box, inside)
+        for box, inside in _components(found.tumour > _DOUBTFUL)
+        if inside.sum() >= least_voxels and not outlined[box][inside].any()
+    ]
+    return lesions, sorted(doubtful, key=lambda focus: -focus.confidence)
+
+
+def number_foci(foci: list[Focus], shape: tuple[int, ...]) -> np.ndarray:
+    labels = np.zeros(shape, np.uint8)
+    for number, focus in enumerate(foci, 1):
+        labels[focus.box][focus.inside] = number
+    return labels

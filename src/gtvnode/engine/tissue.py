@@ -1,0 +1,40 @@
+"""What a PET's ordinary tissue looks like: the yardstick for uptake, and for how familiar a scan is."""
+
+import numpy as np
+import SimpleITK as sitk
+
+from gtvnode.engine.volumes import to_array
+
+_AIR_SHARE = 0.35
+
+
+def tissue_suv(suv: np.ndarray) -> float:
+    """The median of the body's voxels. The limit to air follows that median, so SUV's scale is immaterial."""
+    values = np.sort(suv[::2, ::2, ::2], axis=None)
+    values = values[values > 0]
+    if not len(values):
+        return 1.0
+    # Starting well inside the body keeps a wide field of faint air from taking over.
+    median = values[int(0.93 * (len(values) - 1))]
+    for _ in range(12):
+        body = values[np.searchsorted(values, _AIR_SHARE * median) :]
+        median = body[len(body) // 2]
+    return float(median)
+
+
+# Each trait's name in a flag.
+TRAIT_NAMES = {"voxel_mm": "voxel size (mm)", "tissue_suv": "tissue SUV", "noise": "noise level"}
+
+
+def image_traits(suv: sitk.Image, resampled: sitk.Image) -> dict[str, float]:
+    """`resampled` is the assessed part of `suv` on the model's grid."""
+    values = to_array(resampled)
+    tissue = tissue_suv(values)
+    middle = values[:, :, 1:-1]
+    curvature = np.abs(values[:, :, 2:] + values[:, :, :-2] - 2 * middle)
+    ordinary = curvature[(middle > 0.7 * tissue) & (middle < 1.5 * tissue)]
+    return {
+        "voxel_mm": float(max(suv.GetSpacing())),
+        "tissue_suv": tissue,
+        "noise": float(np.median(ordinary)) / tissue if ordinary.size else 0.0,
+    }
