@@ -27,7 +27,9 @@ def _ripple(rng: np.random.Generator, offsets: list[np.ndarray], wavelength_mm: 
     x, y, z = offsets
     waves = rng.normal(0, 2 * np.pi / wavelength_mm / np.sqrt(3), (_WAVES, 3)).tolist()
     phases = rng.uniform(0, 2 * np.pi, _WAVES).tolist()
-    cosines = (np.cos(a * x + b * y + (c * z + phase)) for (a, b, c), phase in zip(waves, phases, strict=True))
+    cosines = (
+        np.cos(a * x + b * y + (c * z + phase)) for (a, b, c), phase in zip(waves, phases, strict=True)
+    )
     return sum(cosines, np.zeros((), np.float32)) * np.float32(np.sqrt(2 / _WAVES))
 
 
@@ -50,7 +52,9 @@ def paint(shapes: list[Shape], build: Build, grid: sitk.Image, seed: int, *, den
 
     def locate(shape: Shape) -> tuple[Box, list[np.ndarray]]:
         centre = np.asarray(shape.centre_mm)
-        reach = np.linalg.norm(shape.axes * shape.radii_mm, axis=1) * (1 + 2.5 * shape.roughness) + edge_mm / 2
+        reach = (
+            np.linalg.norm(shape.axes * shape.radii_mm, axis=1) * (1 + 2.5 * shape.roughness) + edge_mm / 2
+        )
         z, y, x = box = box_around(grid, centre - reach, centre + reach)
         cut = (axes[0][:, :, x], axes[1][:, y], axes[2][z])
         return box, [axis - middle for axis, middle in zip(cut, centre.tolist(), strict=True)]
@@ -62,10 +66,14 @@ def paint(shapes: list[Shape], build: Build, grid: sitk.Image, seed: int, *, den
     for shape in shapes:
         if shape.role is Role.OUTLINE:
             box, offsets = locate(shape)
-            np.maximum(body_depth[box], _depth_mm(shape, offsets, np.random.default_rng(seed)), body_depth[box])
+            np.maximum(
+                body_depth[box], _depth_mm(shape, offsets, np.random.default_rng(seed)), body_depth[box]
+            )
     body = share(body_depth)
     air, skin, fat, muscle = (
-        (AIR_HU, SOFT_HU, FAT_HU, SOFT_HU) if density else (0, build.skin_suv, build.fat_suv, build.muscle_suv)
+        (AIR_HU, SOFT_HU, FAT_HU, SOFT_HU)
+        if density
+        else (0, build.skin_suv, build.fat_suv, build.muscle_suv)
     )
     values = skin + (fat - skin) * share(body_depth - _SKIN_MM)
     values += (muscle - fat) * share(body_depth - _SKIN_MM - build.fat_mm)

@@ -1,0 +1,258 @@
+"""A data set: nnU-Net's raw layout, plus a small record per case under `cases/`.
+
+A folder that another tool made has no such records, and is read all the same.
+"""
+
+import fcntl
+import hashlib
+import hmac
+import json
+import os
+import secrets
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import SimpleITK as sitk
+
+from gtvnode.engine.files import replacing
+from gtvnode.engine.volumes import copy_array, read_image, same_grid, to_array, with_geometry
+from gtvnode.errors import RefusedInput
+
+FORMAT = 1
+ONE_CLASS = {"background": 0, "GTV": 1}
+PRIMARY_AND_NODES = {"background": 0, "GTVp": 1, "GTVn": 2}
+_FINGERPRINT_DIGITS = 16
+_AIR_HU = -1000.0
+
+
+class Split(StrEnum):
+    TRAIN = auto()
+    VALIDATION = auto()
+    TEST = auto()
+
+
+_SHARES = {Split.TRAIN: 0.7, Split.TEST: 0.2, Split.VALIDATION: 0.1}
+
+
+def fingerprint(suv: sitk.Image) -> str:
+    """The same for the same voxels in any data set, under any name."""
+    return hashlib.sha256(to_array(suv).astype(np.float32).data).hexdigest()[:_FINGERPRINT_DIGITS]
+
+
+def channel_kinds(names: dict[str, str]) -> list[str]:
+    """'pet' or 'ct' for each of nnU-Net's channel names, which may also name a normalisation."""
+    kinds = ["ct" if names[key].strip().lower() == "ct" else "pet" for key in sorted(names, key=int)]
+    if sorted(kinds) not in (["pet"], ["ct", "pet"]):
+        raise RefusedInput(
+            f"the channels must be a PET, or a PET and one named CT, not {list(names.values())}"
+        )
+    return kinds
+
+
+def class_kinds(labels: dict[str, Any]) -> tuple[str, ...]:
+    """What each of nnU-Net's label values stands for."""
+    if (
+        sorted(str(value) for value in labels.values()) != sorted(map(str, range(len(labels))))
+        or len(labels) < 2
+    ):
+        raise RefusedInput("the labels in dataset.json must be the numbers 0, 1, ..., without regions")
+    names = [name.lower().replace("_", "") for name in sorted(labels, key=lambda name: int(labels[name]))][1:]
+    kinds = {"gtvp": "primary", "gtvt": "primary", "primary": "primary", "gtvn": "node", "node": "node"}
+    if len(names) == 1:
+        return "background", "tumour"
+    tumourous = ("gtv", "tumo", "lesion")
+    return "background", *(
+        kinds.get(name, "tumour" if any(word in name for word in tumourous) else "other") for name in names
+    )
+
+
+def _neediest(counts: Counter[Split]) -> Split:
+    return max(_SHARES, key=lambda split: _SHARES[split] * (counts.total() + 1) - counts[split])
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    split: Split
+    centre: str
+    patient: str | None  # a keyed hash of the patient's ID
+    suv_path: Path
+    ct_path: Path | None
+    labels_path: Path
+
+    def suv(self) -> sitk.Image:
+        return read_image(self.suv_path, sitk.sitkFloat32)
+
+    def ct(self) -> sitk.Image | None:
+        return read_image(self.ct_path, sitk.sitkFloat32) if self.ct_path else None
+
+    def labels(self, suv: sitk.Image) -> sitk.Image:
+        labels = read_image(self.labels_path, sitk.sitkUInt8)
+        if not same_grid(labels, suv):
+            raise RefusedInput(f"the mask of {self.name} is not on its image's grid")
+        return labels
+
+    def keys(self, suv: sitk.Image) -> set[str]:
+        """What shows that a model has seen this case, or another scan of its patient."""
+        return {fingerprint(suv), *filter(None, [self.patient])}
+
+
+class Dataset:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            self._description = json.loads((folder / "dataset.json").read_bytes())
+            self.channels = channel_kinds(self._description["channel_names"])
+            self.classes = class_kinds(self._description["labels"])
+            self._ending = self._description["file_ending"]
+        except (FileNotFoundError, NotADirectoryError):
+            raise RefusedInput(f"{folder} is not a data set: it has no dataset.json") from None
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise RefusedInput(
+                f"{folder / 'dataset.json'} is not in nnU-Net v2's format: {error!r}"
+            ) from None
+        own = self._description.get("gtvnode", {})
+        if own.get("format", FORMAT) > FORMAT:
+            raise RefusedInput(f"{folder} was written by a newer gtvnode")
+        self.simulated: bool = own.get("simulated", False)
+        self.has_ct = "ct" in self.channels
+        self._records: dict[str, dict[str, Any]] = {}
+
+    @classmethod
+    def open_or_create(
+        cls, folder: Path, labels: dict[str, int] = ONE_CLASS, ct: bool = False, simulated: bool = False
+    ) -> "Dataset":
+        if not (folder / "dataset.json").exists():
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            description = {
+                "channel_names": {"0": "PET", "1": "CT"} if ct else {"0": "PET"},
+                "labels": labels,
+                "numTraining": 0,
+                "file_ending": ".nii.gz",
+                "gtvnode": {"format": FORMAT, "simulated": simulated},
+            }
+            _write_json(folder / "dataset.json", description)
+        dataset = cls(folder)
+        if dataset.simulated != simulated:
+            raise RefusedInput(
+                f"simulated and real cases cannot share {folder}: each figure must say which it is"
+            )
+        return dataset
+
+    @property
+    def origin(self) -> str:
+        return "simulated" if self.simulated else "real"
+
+    def _load_records(self) -> dict[str, dict[str, Any]]:
+        labels = self.folder / "labelsTr"
+        files = os.listdir(labels) if labels.is_dir() else []  # noqa: PTH208
+        names = sorted(
+            f.removesuffix(self._ending) for f in files if f.endswith(self._ending) and f[0] != "."
+        )
+        counts = Counter(Split(record["split"]) for record in self._records.values())
+        for name in names:
+            if name not in self._records:
+                path = self.folder / "cases" / f"{name}.json"
+                self._records[name] = (
+                    json.loads(path.read_bytes()) if path.exists() else {"split": _neediest(counts)}
+                )
+                counts[Split(self._records[name]["split"])] += 1
+        return {name: self._records[name] for name in names}
+
+    def _case(self, name: str, record: dict[str, Any]) -> Case:
+        images = {
+            kind: self.folder / "imagesTr" / f"{name}_{index:04d}{self._ending}"
+            for index, kind in enumerate(self.channels)
+        }
+        labels = self.folder / "labelsTr" / f"{name}{self._ending}"
+        split, centre, patient = Split(record["split"]), record.get("centre", ""), record.get("patient")
+        return Case(name, split, centre, patient, images["pet"], images.get("ct"), labels)
+
+    def cases(self, *splits: Split) -> list[Case]:
+        every = (self._case(name, record) for name, record in self._load_records().items())
+        return [case for case in every if not splits or case.split in splits]
+
+    def _patient_key(self, patient_id: str) -> str:
+        path = self.folder / "patient.key"
+        if not path.exists():
+            path.touch(0o600)
+            path.write_text(secrets.token_hex(32))
+        identity = patient_id.strip().casefold().encode()
+        return hmac.new(path.read_bytes(), identity, "sha256").hexdigest()[:_FINGERPRINT_DIGITS]
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with (self.folder / ".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def add(
+        self,
+        suv: sitk.Image,
+        labels: sitk.Image,
+        ct: sitk.Image | None = None,
+        *,
+        patient_id: str | None = None,
+        centre: str = "",
+        split: Split | None = None,
+        replace: bool = False,
+    ) -> Case:
+        """Stores voxels and geometry only. With `replace`, an image already here gets the new mask."""
+        if not same_grid(suv, labels):
+            raise RefusedInput("the mask is not on the PET's grid")
+        if not np.isfinite(to_array(suv)).all():
+            raise RefusedInput("the PET holds values that are not numbers")
+        if self.has_ct and ct is None:
+            raise RefusedInput("the data set has a CT channel, and this case has no CT")
+        numbers = copy_array(labels)
+        if len(self.classes) > 2 and numbers.max() >= len(self.classes):
+            raise RefusedInput(f"the mask has label {numbers.max()}, which dataset.json does not list")
+        numbers = (numbers > 0 if len(self.classes) == 2 else numbers).astype(np.uint8)
+
+        with self._locked():
+            records = self._load_records()
+            image, patient = fingerprint(suv), self._patient_key(patient_id) if patient_id else None
+            twin = next((name for name, record in records.items() if record.get("image") == image), None)
+            if twin and not replace:
+                raise RefusedInput(f"the same image is already there as {twin}")
+            kin = [
+                r for name, r in records.items() if name == twin or (patient and r.get("patient") == patient)
+            ]
+            if kin and split not in (None, kin[0]["split"]):
+                raise RefusedInput(f"this patient is already in the {kin[0]['split']} split")
+            split = (
+                kin[0]["split"] if kin else split or _neediest(Counter(r["split"] for r in records.values()))
+            )
+            number = len(records) + 1
+            while (name := twin or f"case_{number:05d}") in records and not twin:
+                number += 1
+            record = {"split": split, "centre": centre, "patient": patient, "image": image}
+            case = self._case(name, record)
+
+            _write_image(case.suv_path, to_array(suv).astype(np.float32), suv)
+            if case.ct_path and ct is not None:
+                on_pet = sitk.Resample(ct, suv, sitk.Transform(), sitk.sitkLinear, _AIR_HU, sitk.sitkInt16)
+                _write_image(case.ct_path, to_array(on_pet), suv)
+            _write_json(self.folder / "cases" / f"{name}.json", record)
+            _write_image(case.labels_path, numbers, suv)  # last: the mask is what makes it a case
+            self._records[name] = record
+            self._description["numTraining"] = len(records | {name: record})
+            _write_json(self.folder / "dataset.json", self._description)
+        return case
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as unfinished:
+        unfinished.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _write_image(path: Path, voxels: np.ndarray, like: sitk.Image) -> None:
+    # A new image, because the source's header may name the patient.
+    with replacing(path) as unfinished:
+        sitk.WriteImage(with_geometry(voxels, like), unfinished, True, 1)

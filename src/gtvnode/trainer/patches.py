@@ -1,0 +1,99 @@
+"""Cuts augmented training patches out of cached cases, on the training device.
+
+Every turn, stretch, flip and warp is folded into one set of sampling positions, so a voxel is
+interpolated once, and only the voxels that a patch needs are read from disk.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from scipy.spatial.transform import Rotation
+from torch.nn import functional
+
+from gtvnode.engine.model_card import Preprocessing
+from gtvnode.engine.preprocessing import network_input, voxel_offsets
+from gtvnode.trainer.cache import CachedCase
+from gtvnode.trainer.recipes import Recipe
+
+_CONTROL_POINTS = 4
+
+
+def _sample(volumes: np.ndarray, positions: torch.Tensor, mode: str) -> torch.Tensor:
+    """(channel, z, y, x) at `positions`, (3, z, y, x) in array indices; 0 outside."""
+    size = np.array(volumes.shape[1:])
+    least, most = (edge.cpu().numpy() for edge in positions.flatten(1).aminmax(dim=1))
+    first = np.floor(least).astype(int).clip(0, size - 1)
+    stop = (np.ceil(most).astype(int) + 1).clip(first + 1, size)
+    part = torch.from_numpy(volumes[:, *map(slice, first, stop)]).to(positions.device).float()
+    unit = [(2 * (p - a) + 1) / (b - a) - 1 for p, a, b in zip(positions, first, stop, strict=True)]
+    return functional.grid_sample(part[None], torch.stack(unit[::-1], -1)[None], mode, align_corners=False)[0]
+
+
+class PatchSampler:
+    def __init__(
+        self, cases: Sequence[CachedCase], recipe: Recipe, settings: Preprocessing, device: torch.device
+    ) -> None:
+        self._cases, self._recipe, self._settings, self._device = cases, recipe, settings, device
+        self._patch_offsets = voxel_offsets((recipe.patch,) * 3, device).movedim(-1, 0).contiguous()
+
+    def batch(self, rng: np.random.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+        """Inputs (batch, channel, z, y, x) and labels (batch, 1, z, y, x). They depend on `rng` alone."""
+        chosen = rng.integers(len(self._cases), size=self._recipe.batch)
+        inputs, labels = zip(*(self._patch(rng, self._cases[index]) for index in chosen), strict=True)
+        return torch.stack(inputs), torch.stack(labels).long()
+
+    def _centre(self, rng: np.random.Generator, case: CachedCase, size: np.ndarray) -> np.ndarray:
+        anywhere = rng.uniform(0, size - 1)
+        if self._recipe.placement is None:
+            spots = case.array("lesion_spots")
+            return (spots.min(0) + spots.max(0)) / 2 + rng.uniform(-2, 2, 3) if len(spots) else anywhere
+        draw, (on_lesion, on_hot) = rng.random(), self._recipe.placement
+        for name, share in (("lesion_spots", on_lesion), ("hot_spots", on_lesion + on_hot)):
+            if draw < share and len(spots := case.array(name)):
+                return rng.choice(spots) + rng.uniform(-0.36, 0.36, 3) * self._recipe.patch
+        return anywhere
+
+    def _patch(self, rng: np.random.Generator, case: CachedCase) -> tuple[torch.Tensor, torch.Tensor]:
+        varied, patch = self._recipe.augmentation, self._recipe.patch
+        volumes = case.array("volumes")
+        size = np.array(volumes.shape[1:])
+        middle = (size - 1) / 2
+        matrix = np.diag([rng.choice((-1.0, 1.0)) if axis in varied.flip_axes else 1 for axis in range(3)])
+        shift = rng.normal(0, varied.anchor_error_mm) / self._settings.spacing_mm
+        warped = rng.random() < varied.warp_share
+        if warped:
+            turn = Rotation.from_euler("xyz", rng.uniform(-1, 1, 3) * varied.turn_deg, degrees=True)
+            matrix = turn.as_matrix() @ matrix / (1 + rng.uniform(-1, 1) * varied.scale)
+        else:
+            shift = shift.round()
+
+        # Offsets are places in the varied patient, from the middle of the volume.
+        centre = np.linalg.solve(matrix, self._centre(rng, case, size) - middle - shift)
+        if self._recipe.placement is not None:
+            room = np.maximum(size - patch, 0) / 2
+            centre = centre.clip(-room, room)
+        centre = np.round(centre + (size - patch) / 2) - (size - patch) / 2
+        offsets = self._patch_offsets + self._tensor(centre)[:, None, None, None]
+        bend = self._tensor(middle + shift)[:, None, None, None]
+        if warped and rng.random() < varied.elastic_share:
+            control = self._tensor(rng.normal(0, varied.elastic_voxels, (1, 3, *[_CONTROL_POINTS] * 3)))
+            bend = bend + functional.interpolate(control, patch, mode="trilinear", align_corners=True)[0]
+
+        def positions(transform: np.ndarray) -> torch.Tensor:
+            return torch.tensordot(self._tensor(transform), offsets, 1) + bend
+
+        mode, at = "bilinear" if warped else "nearest", positions(matrix)
+        values = _sample(volumes, at, mode)
+        mirrored = values[0]
+        if self._settings.inputs == "anatomical":
+            mirrored = _sample(volumes[:1], positions(matrix * (1, 1, -1)), mode)[0]
+        gain = float(np.exp(rng.normal(0, varied.gain)))
+        values[0], mirrored = values[0] * gain, mirrored * gain
+        inputs = network_input(
+            self._settings, values, mirrored, offsets.movedim(0, -1), case.traits["tissue_suv"]
+        )
+        return inputs, _sample(case.array("labels")[None], at, "nearest")
+
+    def _tensor(self, values: np.ndarray) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self._device)
