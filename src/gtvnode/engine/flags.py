@@ -8,7 +8,21 @@ class FlagCode(StrEnum):
     # The images
     CT_GAP = auto()
     NO_CT = auto()
+    CT_PARTIAL = auto()
     PET_SHORT = auto()
+    PET_RESAMPLED = auto()
+
+    # The SUV
+    DECAY_REFERENCE = auto()
+    INJECTION_TIME = auto()
+    UPTAKE_TIME = auto()
+    BODY_SIZE = auto()
+    SUV_IMPLAUSIBLE = auto()
+    SLICE_JUMP = auto()
+
+    # A given mask
+    MASK_OVERLAP = auto()
+    MASK_CLIPPED = auto()
 
     # The region
     REGION_PARTIAL = auto()

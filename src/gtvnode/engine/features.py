@@ -1,0 +1,157 @@
+"""What is measured in each lesion. One row for each feature feeds the JSON, the SR and the report."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import pi
+from typing import Any
+
+import numpy as np
+import SimpleITK as sitk
+
+from gtvnode.engine.volumes import Box, array_spacing_mm, crop, grow_box, to_array, voxel_ml, with_geometry
+
+PEAK_RADIUS_MM = (3 * 1000 / (4 * pi)) ** (1 / 3)  # a sphere of 1 ml
+
+SUV, SUV_SQUARED, NO_UNIT = "g/ml{SUVbw}", "g2/ml2{SUVbw}", "1"  # UCUM
+LOCAL = "99GTVNODE"  # the coding scheme of features that no standard has a code for
+
+
+class _Sample:
+    """One lesion, cropped with room for the peak's sphere, and pyradiomics' view of it."""
+
+    def __init__(self, suv: sitk.Image, mask: sitk.Image) -> None:
+        from radiomics.firstorder import RadiomicsFirstOrder
+        from radiomics.shape import RadiomicsShape
+
+        logging.getLogger("radiomics").setLevel(logging.ERROR)
+        self.suv, self.mask = suv, mask
+        self.volume_ml = np.count_nonzero(to_array(mask)) * voxel_ml(mask)
+        # No feature here is discretised; one wide bin keeps pyradiomics from building a histogram.
+        self.intensity = RadiomicsFirstOrder(suv, mask, binCount=1)
+        self.intensity._initCalculation()
+        self.shape = RadiomicsShape(suv, mask)
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    title: str
+    unit: str
+    code: tuple[str, str]  # value and coding scheme
+    compute: Callable[[_Sample], Any]
+
+
+def _intensity(name: str) -> Callable[[_Sample], Any]:
+    return lambda sample: getattr(sample.intensity, f"get{name}FeatureValue")()
+
+
+def _shape(name: str) -> Callable[[_Sample], Any]:
+    return lambda sample: getattr(sample.shape, f"get{name}FeatureValue")()
+
+
+def _excess_kurtosis(sample: _Sample) -> Any:
+    """IBSI defines it as 0 for a uniform region."""
+    return _intensity("Kurtosis")(sample) - 3 if _intensity("Range")(sample) else 0
+
+
+def _global_peak(sample: _Sample) -> float:
+    """The highest mean of a 1 ml sphere centred on a voxel of the lesion. The sphere may reach outside it."""
+    spacing = np.array(array_spacing_mm(sample.suv))
+    reach = (PEAK_RADIUS_MM // spacing).astype(int)
+    offsets = np.indices(2 * reach + 1).reshape(3, -1).T - reach
+    offsets = offsets[np.linalg.norm(offsets * spacing, axis=1) <= PEAK_RADIUS_MM]
+    values = np.pad(to_array(sample.suv), np.column_stack([reach, reach]), constant_values=np.nan)
+    strides = np.array(values.strides) // values.itemsize
+    centres = (np.argwhere(to_array(sample.mask)) + reach) @ strides
+    total, count = np.zeros(len(centres)), np.zeros(len(centres))
+    for offset in offsets @ strides:
+        neighbours = values.take(centres + offset)
+        in_image = ~np.isnan(neighbours)
+        np.add(total, neighbours, out=total, where=in_image)
+        count += in_image
+    return float(np.max(total / count))
+
+
+def _row(name: str, title: str, unit: str, code: str, compute: Callable[[_Sample], Any]) -> Feature:
+    scheme, value = code.split(":")
+    return Feature(name, title, unit, (value, scheme), compute)
+
+
+# fmt: off
+FEATURES = (
+    _row("suv_max", "Maximum", SUV, "SCT:56851009", _intensity("Maximum")),
+    _row("suv_mean", "Mean", SUV, "SCT:373098007", _intensity("Mean")),
+    _row("suv_median", "Median", SUV, "SCT:373099004", _intensity("Median")),
+    _row("suv_peak", "Peak Value Within ROI", SUV, "DCM:126031", _global_peak),
+    _row("mtv_ml", "Volume", "ml", "SCT:118565006", lambda sample: sample.volume_ml),
+    _row("tlg_g", "Total Lesion Glycolysis", "g", "DCM:126033",
+         lambda sample: sample.volume_ml * _intensity("Mean")(sample)),
+    _row("p10", "10th intensity percentile", SUV, "IBSI:QG58", _intensity("10Percentile")),
+    _row("p90", "90th intensity percentile", SUV, "IBSI:8DWT", _intensity("90Percentile")),
+    _row("energy", "Intensity-based energy", SUV_SQUARED, "IBSI:N8CA", _intensity("Energy")),
+    _row("iqr", "Intensity interquartile range", SUV, "IBSI:SALO", _intensity("InterquartileRange")),
+    _row("kurtosis", "Excess intensity kurtosis", NO_UNIT, "IBSI:IPH6", _excess_kurtosis),
+    _row("mad", "Intensity-based mean absolute deviation", SUV, "IBSI:4FUA",
+         _intensity("MeanAbsoluteDeviation")),
+    _row("range", "Intensity range", SUV, "IBSI:2OJQ", _intensity("Range")),
+    _row("robust_mad", "Intensity-based robust mean absolute deviation", SUV, "IBSI:1128",
+         _intensity("RobustMeanAbsoluteDeviation")),
+    _row("rms", "Root mean square intensity", SUV, "IBSI:5ZWQ", _intensity("RootMeanSquared")),
+    _row("total_energy", "Total energy", f"mm3.{SUV_SQUARED}", f"{LOCAL}:TOTAL_ENERGY",
+         _intensity("TotalEnergy")),
+    _row("variance", "Intensity variance", SUV_SQUARED, "IBSI:ECT3", _intensity("Variance")),
+    _row("elongation", "Elongation", NO_UNIT, "IBSI:Q3CK", _shape("Elongation")),
+    _row("flatness", "Flatness", NO_UNIT, "IBSI:N17B", _shape("Flatness")),
+    _row("least_axis_mm", "Least Axis in 3D Length", "mm", "IBSI:7J51", _shape("LeastAxisLength")),
+    _row("major_axis_mm", "Major Axis in 3D Length", "mm", "IBSI:TDIC", _shape("MajorAxisLength")),
+    _row("minor_axis_mm", "Minor Axis in 3D Length", "mm", "IBSI:P9VJ", _shape("MinorAxisLength")),
+    _row("max_diameter_3d_mm", "Maximum 3D Diameter of a Mesh", "mm", "IBSI:L0JK",
+         _shape("Maximum3DDiameter")),
+    _row("max_diameter_column_mm", "Maximum coronal diameter", "mm", f"{LOCAL}:DIAMETER_COLUMN",
+         _shape("Maximum2DDiameterColumn")),
+    _row("max_diameter_row_mm", "Maximum sagittal diameter", "mm", f"{LOCAL}:DIAMETER_ROW",
+         _shape("Maximum2DDiameterRow")),
+    _row("max_diameter_slice_mm", "Maximum axial diameter", "mm", f"{LOCAL}:DIAMETER_SLICE",
+         _shape("Maximum2DDiameterSlice")),
+    _row("sphericity", "Sphericity", NO_UNIT, "IBSI:QCFX", _shape("Sphericity")),
+    _row("surface_area_mm2", "Surface Area of Mesh", "mm2", "IBSI:C0JK", _shape("SurfaceArea")),
+    _row("surface_to_volume", "Surface to Volume Ratio", "/mm", "IBSI:2PR5", _shape("SurfaceVolumeRatio")),
+)
+# fmt: on
+
+
+def measure_lesions(suv: sitk.Image, labels: sitk.Image) -> dict[int, dict[str, float]]:
+    """By label. A feature that a lesion is too small to have, such as one voxel's elongation, is NaN."""
+    margin = int(PEAK_RADIUS_MM // min(suv.GetSpacing()))
+    measured = {}
+    for number, box in label_boxes(labels).items():
+        room = grow_box(box, margin, to_array(labels).shape)
+        measured[number] = _measure(crop(suv, room), to_array(labels)[room] == number)
+    return measured
+
+
+def label_boxes(labels: sitk.Image) -> dict[int, Box]:
+    """The smallest box around each label, in ascending order of label."""
+    voxels = to_array(labels)
+    used = np.flatnonzero(voxels.reshape(len(voxels), -1).max(axis=1))
+    if not len(used):
+        return {}
+    slab = voxels[used[0] : used[-1] + 1]
+    flat = np.flatnonzero(slab != 0)
+    numbers, indices = slab.take(flat), np.column_stack(np.unravel_index(flat, slab.shape))
+    indices[:, 0] += used[0]
+    boxes = {}
+    for number in np.unique(numbers):
+        own = indices[numbers == number]
+        boxes[int(number)] = tuple(map(slice, own.min(axis=0).tolist(), (own.max(axis=0) + 1).tolist()))
+    return boxes
+
+
+def _measure(suv: sitk.Image, inside: np.ndarray) -> dict[str, float]:
+    # Along the patient's axes, so that the mesh and the planes do not depend on how the patient lay.
+    mask = sitk.DICOMOrient(with_geometry(inside.astype(np.uint8), suv), "LPS")
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        sample = _Sample(sitk.DICOMOrient(sitk.Cast(suv, sitk.sitkFloat64), "LPS"), mask)
+        return {feature.name: float(np.squeeze(feature.compute(sample)).real) for feature in FEATURES}
