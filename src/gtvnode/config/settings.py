@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self, get_args
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from gtvnode.config.console import AlertSettings, ConsoleSettings, FeedbackSettings
 from gtvnode.config.peers import AeTitle, ConfigPath, Destination, Host, Port, Source, TlsSettings
 from gtvnode.config.section import Section
 from gtvnode.errors import RefusedInput
@@ -57,6 +58,9 @@ class Settings(Section):
     worker: WorkerSettings = WorkerSettings()
     limits: Limits = Limits()
     retention: RetentionSettings = RetentionSettings()
+    console: ConsoleSettings | None = None
+    feedback: FeedbackSettings = FeedbackSettings()
+    alerts: AlertSettings = AlertSettings()
 
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
