@@ -82,8 +82,14 @@ class Elements:
 
     def words(self, keyword: str, character_set: str) -> str:
         """For names and descriptions."""
-        encodings = charset.convert_encodings(character_set.split("\\"))
-        return charset.decode_bytes(self.raw(keyword), encodings, PN_DELIMS).strip(" \0")
+        value = self.raw(keyword)
+        if value.isascii() and charset.ESC not in value:
+            return _ascii(value)
+        try:
+            encodings = charset.convert_encodings(character_set.split("\\"))
+            return charset.decode_bytes(value, encodings, PN_DELIMS).strip(" \0")
+        except (LookupError, ValueError):
+            raise Malformed("SpecificCharacterSet is unknown") from None
 
     def numbers(self, keyword: str) -> tuple[float, ...]:
         tag, vr = tag_and_vr(keyword)
@@ -107,7 +113,7 @@ class Elements:
         return int(self.number(keyword) or 0)
 
     def private(self, group: int, creator: str, element: int) -> str:
-        """De-identifiers drop private creators; the value is then in the first block, where vendors put it."""
+        """De-identifiers drop private creators; the value is then in the first block, its usual place."""
         for block in range(0x10, 0x20):
             owner = _ascii(self._value(group << 16 | block))
             if not owner or owner.upper() == creator:

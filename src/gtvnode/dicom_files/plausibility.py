@@ -1,5 +1,7 @@
 """Checks a PET for sense. Its headers can be valid and its pixels still damaged."""
 
+from itertools import pairwise
+
 import numpy as np
 import SimpleITK as sitk
 
@@ -60,7 +62,7 @@ def _check_slopes(voxels: np.ndarray, pet: Series, steps: np.ndarray) -> None:
 
 def _check_blank_slices(totals: np.ndarray, in_body: np.ndarray, pet: Series) -> None:
     filled = np.flatnonzero(totals)
-    for below, above in zip(filled[:-1], filled[1:], strict=True):
+    for below, above in pairwise(filled):
         if above - below > 1 and in_body[below] and in_body[above]:
             raise _damaged(pet, f"the slice at z = {pet.positions_mm[below + 1, 2]:.1f} mm is blank")
 

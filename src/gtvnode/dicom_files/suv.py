@@ -47,6 +47,16 @@ class Derivation:
     factor_range: tuple[float, float]  # SUV per rescaled pixel value, over the slices
     uptake_min: float | None
 
+    def as_rows(self) -> list[tuple[str, str]]:
+        uptake = "not recorded" if self.uptake_min is None else f"{self.uptake_min:.1f} min"
+        factor = " to ".join(dict.fromkeys(f"{factor:.6g}" for factor in self.factor_range))
+        return [
+            ("Rule", self.rule),
+            *self.attributes.items(),
+            ("Uptake time", uptake),
+            ("SUV factor", factor),
+        ]
+
 
 @dataclass(frozen=True)
 class SuvImage:

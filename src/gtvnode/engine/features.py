@@ -124,12 +124,28 @@ FEATURES = (
 
 def measure_lesions(suv: sitk.Image, labels: sitk.Image) -> dict[int, dict[str, float]]:
     """By label. A feature that a lesion is too small to have, such as one voxel's elongation, is NaN."""
-    margin = int(PEAK_RADIUS_MM // min(suv.GetSpacing()))
-    measured = {}
-    for number, box in label_boxes(labels).items():
-        room = grow_box(box, margin, to_array(labels).shape)
-        measured[number] = _measure(crop(suv, room), to_array(labels)[room] == number)
-    return measured
+    numbers = to_array(labels)
+    return {
+        number: measure_region(suv, box, numbers[box] == number)
+        for number, box in label_boxes(labels).items()
+    }
+
+
+def measure_region(suv: sitk.Image, box: Box, inside: np.ndarray) -> dict[str, float]:
+    room, inside = padded(box, inside, int(PEAK_RADIUS_MM // min(suv.GetSpacing())), to_array(suv).shape)
+    suv = crop(suv, room)
+    # Along the patient's axes, so that the mesh and the planes do not depend on how the patient lay.
+    mask = sitk.DICOMOrient(with_geometry(inside.astype(np.uint8), suv), "LPS")
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        sample = _Sample(sitk.DICOMOrient(sitk.Cast(suv, sitk.sitkFloat64), "LPS"), mask)
+        return {feature.name: float(np.squeeze(feature.compute(sample)).real) for feature in FEATURES}
+
+
+def padded(box: Box, inside: np.ndarray, voxels: int, shape: tuple[int, ...]) -> tuple[Box, np.ndarray]:
+    """A region in a larger box, as far as the image reaches."""
+    room = grow_box(box, voxels, shape)
+    widths = [(own.start - wide.start, wide.stop - own.stop) for own, wide in zip(box, room, strict=True)]
+    return room, np.pad(inside, widths)
 
 
 def label_boxes(labels: sitk.Image) -> dict[int, Box]:
@@ -147,11 +163,3 @@ def label_boxes(labels: sitk.Image) -> dict[int, Box]:
         own = indices[numbers == number]
         boxes[int(number)] = tuple(map(slice, own.min(axis=0).tolist(), (own.max(axis=0) + 1).tolist()))
     return boxes
-
-
-def _measure(suv: sitk.Image, inside: np.ndarray) -> dict[str, float]:
-    # Along the patient's axes, so that the mesh and the planes do not depend on how the patient lay.
-    mask = sitk.DICOMOrient(with_geometry(inside.astype(np.uint8), suv), "LPS")
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        sample = _Sample(sitk.DICOMOrient(sitk.Cast(suv, sitk.sitkFloat64), "LPS"), mask)
-        return {feature.name: float(np.squeeze(feature.compute(sample)).real) for feature in FEATURES}

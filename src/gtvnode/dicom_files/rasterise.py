@@ -1,0 +1,87 @@
+"""Flat shapes on planes as voxels of a grid, which may be turned against them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import SimpleITK as sitk
+
+from gtvnode.dicom_files.outlines import Outline, OutlineSet
+from gtvnode.dicom_files.series import Series
+from gtvnode.engine.flags import Flag, FlagCode
+from gtvnode.engine.volumes import Box, box_around, points_mm
+
+SAME_PLANE_MM = 0.1
+MAX_STEP_MM = 10  # planes further apart than this are not neighbouring slices
+
+
+@dataclass(frozen=True)
+class Mask:
+    number: int
+    name: str
+    purpose: str  # an RTSTRUCT's RTROIInterpretedType
+    box: Box
+    inside: np.ndarray  # within the box
+    clipped: bool  # part of the region lies beyond the PET
+
+    @property
+    def flags(self) -> tuple[Flag, ...]:
+        message = f"Region {self.number} reaches beyond the PET; only the part within it counts."
+        return (Flag(FlagCode.MASK_CLIPPED, message),) if self.clipped else ()
+
+
+def rasterise(
+    drawn: OutlineSet, outline: Outline, to_grid: np.ndarray, like: sitk.Image, planes_mm: np.ndarray
+) -> Mask:
+    """Each shape stands for a slab as thick as its slice. A voxel is inside if its centre is."""
+    normal = drawn.normal
+    depths_mm = np.array([shape.extremes_mm.mean(axis=0) for shape in outline.shapes]) @ normal
+    step_mm = drawn.step_mm or _step_mm(planes_mm, depths_mm) or like.GetSpacing()[2]
+    rotation, shift = to_grid[:3, :3], to_grid[:3, 3]
+    extremes = np.concatenate([shape.extremes_mm for shape in outline.shapes]) @ rotation.T + shift
+    box = box_around(like, extremes.min(axis=0) - step_mm / 2, extremes.max(axis=0) + step_mm / 2)
+    indices = np.moveaxis(np.mgrid[box], 0, -1)
+    centres = (points_mm(like, indices.reshape(-1, 3)) - shift) @ rotation
+    heights = centres @ normal + 1e-3  # so that rounding does not decide a centre halfway between two planes
+    order = np.argsort(heights)
+
+    planes = _distinct(depths_mm)
+    gaps = np.diff(planes)
+    reach = np.concatenate([[step_mm], np.where(gaps < 1.75 * step_mm, gaps, step_mm), [step_mm]]) / 2
+    first, stop = np.searchsorted(heights[order], [planes - reach[:-1], planes + reach[1:]])
+    inside = np.zeros(len(centres), bool)
+    for shape, plane in zip(outline.shapes, np.searchsorted(planes, depths_mm, "right") - 1, strict=True):
+        slab = order[first[plane] : stop[plane]]
+        inside[slab] ^= shape.contains(centres[slab])
+    inside = inside.reshape(indices.shape[:3])
+    return Mask(outline.number, outline.name, outline.purpose, box, inside, leaves(like, extremes))
+
+
+def leaves(like: sitk.Image, points: np.ndarray) -> bool:
+    axes = np.reshape(like.GetDirection(), (3, 3)) * like.GetSpacing()
+    indices = np.linalg.solve(axes, (points - like.GetOrigin()).T).T
+    return bool(np.any(indices < -1) or np.any(indices > like.GetSize()))
+
+
+def known_planes_mm(drawn: OutlineSet, series: Sequence[Series] = ()) -> np.ndarray:
+    """Where the slices that were drawn on lie: every contour shows one, and the images show all."""
+    points = [shape.extremes_mm.mean(axis=0) for outline in drawn.outlines for shape in outline.shapes]
+    for one in series:
+        if one.uid in drawn.series_uids and one.slice_count and abs(one.axes[2] @ drawn.normal) > 0.9999:
+            points += list(one.positions_mm)
+    return _distinct(np.reshape(points, (-1, 3)) @ drawn.normal)
+
+
+def _distinct(depths_mm: np.ndarray) -> np.ndarray:
+    ordered = np.sort(depths_mm)
+    return ordered[np.diff(ordered, prepend=-np.inf) > SAME_PLANE_MM]
+
+
+def _step_mm(planes_mm: np.ndarray, own_mm: np.ndarray) -> float | None:
+    """Near the region, since a planning CT may be finer through the target than elsewhere."""
+    steps = np.diff(planes_mm)
+    near = (planes_mm[1:] > own_mm.min() - SAME_PLANE_MM) & (planes_mm[:-1] < own_mm.max() + SAME_PLANE_MM)
+    for candidates in (steps[near], steps):
+        if len(adjacent := candidates[candidates <= MAX_STEP_MM]):
+            return float(np.quantile(adjacent, 0.5, method="lower"))
+    return None

@@ -1,0 +1,140 @@
+"""Everything that is known about one study, and the words in which every output states it."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from math import isfinite
+from typing import Any
+
+from gtvnode import __version__
+from gtvnode.dicom_files.encoding import new_uid
+from gtvnode.dicom_files.rois import Roi
+from gtvnode.dicom_files.series import Series
+from gtvnode.dicom_files.suv import SuvImage
+from gtvnode.engine.findings import Findings, Lesion
+from gtvnode.engine.flags import Flag
+
+FORMAT_VERSION = 1
+NOTICE = "Unapproved automatic contour. A physician must review it before any clinical use."
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """What the PET alone gives."""
+
+    pet: Series
+    suv: SuvImage
+    findings: Findings
+
+
+@dataclass(frozen=True)
+class Result:
+    pet: Series
+    ct: Series | None
+    suv: SuvImage
+    findings: Findings
+    rois: tuple[Roi, ...]
+    flags: tuple[Flag, ...]  # of the study; each lesion has its own besides
+    passed_over: tuple[str, ...]
+    created: datetime = field(default_factory=lambda: datetime.now().astimezone())
+    _uids: dict[object, str] = field(default_factory=dict, repr=False)
+
+    def uid(self, *purpose: object) -> str:
+        """The same for one purpose throughout this result, so that its objects can refer to each other."""
+        return self._uids.setdefault(purpose, new_uid())
+
+    @property
+    def lesions(self) -> list[tuple[Roi, Lesion]]:
+        return [(roi, roi.lesion) for roi in self.rois if roi.lesion]
+
+    @property
+    def all_flags(self) -> list[Flag]:
+        """The study's, then each lesion's under its name."""
+        named = (Flag(f.code, f"{roi.name}: {f.message}") for roi, one in self.lesions for f in one.flags)
+        return [*self.flags, *named]
+
+    @property
+    def provenance(self) -> str:
+        model = self.findings.model
+        if model is None:
+            return "Made from a mask that the user gave; no model and no training data were used."
+        return f"Model {model.name} ({model.checksum[:8]}), trained on: {model.training_data.rstrip('.')}."
+
+    @property
+    def notice(self) -> str:
+        return f"{NOTICE} {self.provenance}"
+
+    @property
+    def assessed(self) -> str:
+        region = self.findings.region
+        if region is None:
+            return ""
+        low, high = region.lower_mm[2], region.upper_mm[2]
+        return (
+            f"Only the head and neck, z = {low:.0f} to {high:.0f} mm, was assessed; uptake elsewhere was not."
+        )
+
+    @property
+    def totals(self) -> dict[str, float]:
+        return totals(self.findings.lesions)
+
+    def as_json(self) -> dict[str, Any]:
+        findings = self.findings
+        return {
+            "format": FORMAT_VERSION,
+            "gtvnode": __version__,
+            "created": self.created.isoformat(timespec="seconds"),
+            "notice": self.notice,
+            "model": findings.model and asdict(findings.model),
+            "flags": flags_json(self.flags),
+            "lesions": [lesion_json(lesion, roi.name) for roi, lesion in self.lesions],
+            "totals": self.totals,
+            "candidates": [asdict(candidate) for candidate in findings.candidates],
+            "region": findings.region and asdict(findings.region),
+            "suv": asdict(self.suv.derivation),
+            "pet": _series_json(self.pet),
+            "ct": self.ct and _series_json(self.ct),
+            "passed_over": list(self.passed_over),
+        }
+
+
+def totals(lesions: Iterable[Lesion]) -> dict[str, float]:
+    features = [lesion.features for lesion in lesions]
+    if not features:
+        return {"mtv_ml": 0.0, "tlg_g": 0.0}
+    sums = {name: sum(one[name] for one in features) for name in ("mtv_ml", "tlg_g")}
+    return sums | {name: max(one[name] for one in features) for name in ("suv_max", "suv_peak")}
+
+
+def flags_json(flags: Iterable[Flag]) -> list[dict[str, str]]:
+    return [{"code": str(flag.code), "message": flag.message} for flag in flags]
+
+
+def flag_text(flag: Flag) -> str:
+    return f"[{flag.code}] {flag.message}"
+
+
+def lesion_json(lesion: Lesion, name: str) -> dict[str, Any]:
+    return {
+        "number": lesion.number,
+        "name": name,
+        "kind": lesion.kind,
+        "side": lesion.side,
+        "confidence": lesion.confidence,
+        "centre_mm": lesion.centre_mm,
+        "flags": flags_json(lesion.flags),
+        "features": {key: value if isfinite(value) else None for key, value in lesion.features.items()},
+    }
+
+
+def lesion_text(lesion: Lesion) -> str:
+    features = lesion.features
+    facts = [lesion.side, lesion.kind, f"{features['mtv_ml']:.1f} ml", f"SUVmax {features['suv_max']:.1f}"]
+    if lesion.confidence is not None:
+        facts.append(f"confidence {lesion.confidence:.0%}")
+    return ", ".join(filter(None, facts))
+
+
+def _series_json(series: Series) -> dict[str, Any]:
+    first = series.first
+    return {"study_uid": first.study_uid, "series_uid": series.uid, "slices": series.slice_count}
