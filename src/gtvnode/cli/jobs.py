@@ -1,13 +1,12 @@
 """`gtvnode jobs`: what the node has received, and what became of it."""
 
 import getpass
-import json
-from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from gtvnode.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile, open_store
+from gtvnode.cli.output import cell, print_json, print_table
 
 if TYPE_CHECKING:
     from gtvnode.storage.store import Store
@@ -38,7 +37,7 @@ def list_command(
     store = open_store(config)
     jobs = list_jobs(store, states, search, limit=limit)
     if as_json:
-        _print_json([_describe(store, job) for job in jobs])
+        print_json([_describe(store, job) for job in jobs])
     elif jobs:
         rows = [
             (
@@ -53,7 +52,7 @@ def list_command(
             )
             for j in jobs
         ]
-        _print_table(("JOB", "RECEIVED", "SOURCE", "PATIENT", "STATE", "LESIONS", "FLAGS", "NOTE"), *rows)
+        print_table(("JOB", "RECEIVED", "SOURCE", "PATIENT", "STATE", "LESIONS", "FLAGS", "NOTE"), *rows)
     else:
         print("No jobs.")
 
@@ -66,14 +65,14 @@ def show(job_id: JobId, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = F
     store = open_store(config)
     job = get_job(store, job_id)
     if as_json:
-        _print_json(_describe(store, job))
+        print_json(_describe(store, job))
         return
     facts = [
         (f"Job {job.id}", job.state),
         ("Note", job.note),
         ("Supersedes", job.supersedes_id),
         ("Patient", f"{job.patient_name} ({job.patient_id})"),
-        ("Received", f"{_cell(job.created_at)} from {job.source}"),
+        ("Received", f"{cell(job.created_at)} from {job.source}"),
         ("Scanner", job.scanner),
         ("Series", f"{job.description} {job.series_uid}".strip()),
         ("Slices", f"{job.pet_slices} PET, {job.ct_slices} CT"),
@@ -83,11 +82,11 @@ def show(job_id: JobId, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = F
         ("Timings", ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in job.timings_s.items())),
         ("Results", result_folder(store, job)),
     ]
-    _print_table(*(fact for fact in facts if _cell(fact[1])))
+    print_table(*(fact for fact in facts if cell(fact[1])))
     if job.deliveries:
         print()
         rows = [(d.destination, d.kind, d.state, d.sent_at, d.note) for d in job.deliveries]
-        _print_table(("DESTINATION", "OBJECT", "STATE", "SENT", "NOTE"), *rows)
+        print_table(("DESTINATION", "OBJECT", "STATE", "SENT", "NOTE"), *rows)
 
 
 @app.command()
@@ -135,10 +134,10 @@ def audit(
     store = open_store(config)
     events = list_audit(store, job_id and get_job(store, job_id).id, limit)
     if as_json:
-        _print_json([_columns(event) for event in events])
+        print_json([_columns(event) for event in events])
     else:
         rows = [(e.at, e.job_id, e.actor, e.action, e.detail) for e in events]
-        _print_table(("TIME", "JOB", "WHO", "ACTION", "DETAIL"), *rows)
+        print_table(("TIME", "JOB", "WHO", "ACTION", "DETAIL"), *rows)
 
 
 def _note(job: "Job") -> str:
@@ -160,24 +159,6 @@ def _print_state(store: "Store", job: "Job", as_json: bool) -> None:
     from gtvnode.storage.jobs import get_job
 
     if as_json:
-        _print_json(_describe(store, get_job(store, job.id)))
+        print_json(_describe(store, get_job(store, job.id)))
     else:
         print(f"Job {job.id} is {job.state}.")
-
-
-def _print_json(value: object) -> None:
-    print(json.dumps(value, indent=2, default=lambda v: v.isoformat() if isinstance(v, datetime) else str(v)))
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, datetime):
-        return f"{value.astimezone():%Y-%m-%d %H:%M:%S}"
-    return "" if value is None else str(value)
-
-
-def _print_table(*rows: tuple[object, ...]) -> None:
-    """One line a row, whatever the terminal's width, so that grep works."""
-    cells = [[_cell(value) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())

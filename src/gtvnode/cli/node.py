@@ -1,3 +1,154 @@
+"""`gtvnode init`, `serve`, `worker`, `pull` and `doctor`: setting a node up and running it."""
+
+import getpass
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from gtvnode.cli.options import DEFAULT_CONFIG, ConfigFile, open_store
+from gtvnode.errors import RefusedInput
+
+if TYPE_CHECKING:
+    from gtvnode.config.peers import Source
+    from gtvnode.config.settings import Settings
+    from gtvnode.dicom_node.extensions import Extensions
+    from gtvnode.dicom_node.node import Node
+
 app = typer.Typer()
+
+DATE_FORMATS = ["%Y-%m-%d", "%Y%m%d"]
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Write a commented configuration to start from."""
+    from gtvnode.config.settings import EXAMPLE
+
+    file = folder / DEFAULT_CONFIG.name
+    if file.exists():
+        raise RefusedInput(f"{file} exists already, and is left as it is")
+    folder.mkdir(parents=True, exist_ok=True)
+    file.touch(mode=0o640)
+    file.write_bytes(EXAMPLE.read_bytes())
+    print(f"Wrote {file}. Enter your sources and destinations there, then run:")
+    print(f"  gtvnode doctor --config {file}\n  gtvnode serve --config {file}")
+
+
+@app.command()
+def serve(config: ConfigFile = DEFAULT_CONFIG) -> None:
+    """Receive studies, outline them and deliver the results, until stopped."""
+    from gtvnode.dicom_node.service import Service
+
+    service = Service()
+    with _service(_become_service(config)) as node:
+        service.run(node.worker.has_started, node.is_healthy)
+
+
+@app.command()
+def worker(config: ConfigFile = DEFAULT_CONFIG) -> None:
+    """Work on a node's jobs from another process or machine, until stopped."""
+    from gtvnode.dicom_node.service import Service
+    from gtvnode.dicom_node.worker import Worker
+    from gtvnode.storage.store import Store
+
+    service, settings = Service(), _become_service(config)
+    extra = Worker(Store(settings), f"{socket.gethostname()}:{os.getpid()}", _extensions(settings))
+    extra.start()
+    try:
+        service.run(extra.has_started)
+    finally:
+        extra.stop()
+
+
+def _become_service(config: Path) -> "Settings":
+    from gtvnode.config.settings import load_settings
+    from gtvnode.dicom_node.logs import log_to_stderr
+
+    os.umask(0o077)
+    log_to_stderr()
+    return load_settings(config)
+
+
+def _extensions(settings: "Settings") -> "Extensions":
+    from gtvnode.dicom_node.extensions import Extensions
+
+    return Extensions()
+
+
+@contextmanager
+def _service(settings: "Settings") -> Iterator["Node"]:
+    from gtvnode.dicom_node.node import Node
+
+    with Node(settings, _extensions(settings)) as node:
+        yield node
+
+
+@app.command()
+def pull(
+    config: ConfigFile = DEFAULT_CONFIG,
+    patient_id: Annotated[str, typer.Option(help="The patient's ID, exactly.")] = "",
+    accession: Annotated[str, typer.Option(help="The accession number, exactly.")] = "",
+    since: Annotated[
+        datetime | None, typer.Option(formats=DATE_FORMATS, help="The first study date.")
+    ] = None,
+    until: Annotated[datetime | None, typer.Option(formats=DATE_FORMATS, help="The last study date.")] = None,
+    source: Annotated[str | None, typer.Option(help="The AE title to ask, if several have a port.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the studies without retrieving.")] = False,
+) -> None:
+    """Have an archive send PET studies, with their CTs, to the running node."""
+    from gtvnode.dicom_node.retrieval import open_archive
+
+    patient_id, accession = patient_id.strip(), accession.strip()
+    if not (patient_id or accession or since):
+        raise typer.BadParameter("give --patient-id, --accession or --since")
+    if since and until and until < since:
+        raise typer.BadParameter("--until is before --since")
+    dates = "-".join(f"{day:%Y%m%d}" if day else "" for day in (since, until)) if since or until else ""
+    store, pulled = open_store(config), 0
+    with open_archive(store.settings, _archive(store.settings, source)) as archive:
+        for study in archive.find_studies(patient_id, accession, dates):
+            found = archive.find_series(study.study_uid)
+            pets, cts = ([one for one in found if one.modality == modality] for modality in ("PT", "CT"))
+            if not pets:
+                continue
+            line = f"Patient {study.patient_id!r}, accession {study.accession_number!r}, date {study.date!r}"
+            line += f": {len(pets)} PET and {len(cts)} CT series"
+            if not dry_run:
+                store.audit(getpass.getuser(), "pull", f"study {study.study_uid}")
+                line += f", {sum(archive.move(series) for series in cts + pets)} images retrieved"
+            print(line, flush=True)
+            pulled += 1
+    if not pulled:
+        raise RefusedInput("the archive has no PET study that matches")
+
+
+def _archive(settings: "Settings", ae_title: str | None) -> "Source":
+    archives = [one for one in settings.sources if one.port and ae_title in (None, one.ae_title)]
+    if len(archives) > 1:
+        raise typer.BadParameter(
+            "choose one of " + ", ".join(a.ae_title for a in archives), param_hint="--source"
+        )
+    if not archives:
+        raise RefusedInput(f"give {ae_title or 'a source'} a host and a port in the configuration")
+    return archives[0]
+
+
+@app.command()
+def doctor(config: ConfigFile = DEFAULT_CONFIG) -> None:
+    """Check the configuration, database, disk, model, GPU and every peer."""
+    from gtvnode.selftest.doctor import examine
+
+    healthy = True
+    for finding in examine(config):
+        print(f"{'FAIL' if finding.remedy else 'ok':4}  {finding.subject}: {finding.detail}", flush=True)
+        if finding.remedy:
+            healthy = False
+            print(f"      Fix: {finding.remedy}")
+    if not healthy:
+        raise typer.Exit(1)

@@ -9,6 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_v
 from pydantic_core import ErrorDetails
 
 from gtvnode.config.console import AlertSettings, ConsoleSettings, FeedbackSettings
+from gtvnode.config.outputs import OutputSettings
 from gtvnode.config.peers import AeTitle, ConfigPath, Destination, Host, Port, Source, TlsSettings
 from gtvnode.config.section import Section
 from gtvnode.errors import RefusedInput
@@ -54,6 +55,7 @@ class Settings(Section):
     tls: TlsSettings | None = None
     sources: tuple[Source, ...] = ()
     destinations: tuple[Destination, ...] = ()
+    outputs: OutputSettings = OutputSettings()
     assembly: AssemblySettings = AssemblySettings()
     worker: WorkerSettings = WorkerSettings()
     limits: Limits = Limits()

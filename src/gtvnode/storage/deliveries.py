@@ -53,19 +53,20 @@ def record_sent(
             current.note, current.sent_at, current.due_at = warning, now(), now()
 
 
-def record_not_stored(store: Store, delivery: Delivery, cause: str, patient: bool) -> None:
-    """Tries again later: for ever if `patient`, else a bounded number of times.
+def record_not_stored(store: Store, delivery: Delivery, cause: str, for_ever: bool) -> None:
+    """Tries again later: for ever, or a bounded number of times.
 
     The job's later objects for that destination wait as well, because they reference this one.
     """
     with _changing(store, delivery) as (session, current):
         if current and is_open(current):
             current.attempts, current.note = current.attempts + 1, cause
-            again = patient or current.attempts < PATIENCE
+            again = for_ever or current.attempts < PATIENCE
             current.state = DeliveryState.PENDING if again else DeliveryState.FAILED
+            current.due_at = _after_pause(current.attempts)
             for other in session.get_one(Job, current.job_id).deliveries:
-                if again and other.destination == current.destination and other.state == current.state:
-                    other.due_at = _after_pause(current.attempts)
+                if again and other.destination == current.destination:
+                    other.due_at = max(other.due_at, current.due_at)
 
 
 def record_failed(store: Store, delivery: Delivery, cause: str) -> None:
@@ -94,7 +95,7 @@ def record_commitment(store: Store, destinations: list[str], transaction_uid: st
     if delivery is None or not transaction_uid:
         return
     if failure:
-        record_not_stored(store, delivery, failure, patient=False)
+        record_not_stored(store, delivery, failure, for_ever=False)
         return
     with _changing(store, delivery) as (session, current):
         if current:
@@ -102,6 +103,13 @@ def record_commitment(store: Store, destinations: list[str], transaction_uid: st
             event = AuditEvent(actor=current.destination, action="committed", detail=current.kind)
             event.job_id = current.job_id
             session.add(event)
+
+
+def is_still_pending(store: Store, delivery: Delivery) -> bool:
+    with store.read() as session:
+        return (
+            session.scalar(select(Delivery.state).where(Delivery.id == delivery.id)) == DeliveryState.PENDING
+        )
 
 
 def is_open(delivery: Delivery) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from sqlalchemy import func, or_, select
+from sqlalchemy import ColumnElement, func, or_, select
 from sqlalchemy.orm import Session
 
 from gtvnode.config.peers import Destination, ObjectKind
@@ -34,9 +34,10 @@ def list_jobs(
     search: str = "",
     before_id: int | None = None,
     limit: int = 50,
+    where: Sequence[ColumnElement[bool]] = (),
 ) -> list[Job]:
     """Newest first. `search` is part of a patient's ID or name, or of the scanner's."""
-    query = select(Job).order_by(Job.id.desc()).limit(limit)
+    query = select(Job).where(*where).order_by(Job.id.desc()).limit(limit)
     if states:
         query = query.where(Job.state.in_(states))
     if before_id is not None:

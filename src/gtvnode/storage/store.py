@@ -1,6 +1,7 @@
 """Opens a node's data folder and its database, bringing the tables up to date."""
 
 import fcntl
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,6 +13,7 @@ from sqlalchemy.exc import OperationalError
 from sqlalchemy.orm import Session
 
 from gtvnode.config.settings import Settings
+from gtvnode.errors import RefusedInput
 from gtvnode.storage.spool import Spool
 from gtvnode.storage.tables import AuditEvent
 
@@ -27,6 +29,11 @@ class Store:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        if os.geteuid() == 0 and settings.data_dir.exists() and (owner := settings.data_dir.stat().st_uid):
+            # Files that root made there would be closed to the service.
+            raise RefusedInput(
+                f"run this as the owner of {settings.data_dir}: sudo -u '#{owner}' gtvnode ..."
+            )
         self.spool = Spool(settings.data_dir)
         self.engine = (
             _postgresql(settings.database_url) if settings.database_url else _sqlite(settings.data_dir)

@@ -87,7 +87,6 @@ class Exam(Base):
     __tablename__ = "exams"
 
     key: Mapped[str] = mapped_column(primary_key=True)
-    source: Mapped[str]
     is_open: Mapped[bool] = mapped_column(index=True)  # it may hold images that no job has taken yet
     updated_at: Mapped[datetime] = mapped_column(index=True)
 

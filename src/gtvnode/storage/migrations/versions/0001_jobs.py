@@ -11,7 +11,6 @@ def upgrade() -> None:
     op.create_table(
         "exams",
         sa.Column("key", sa.Text(), nullable=False),
-        sa.Column("source", sa.Text(), nullable=False),
         sa.Column("is_open", sa.Boolean(), nullable=False),
         sa.Column("updated_at", sa.DateTime(), nullable=False),
         sa.PrimaryKeyConstraint("key", name="pk_exams"),

@@ -1,0 +1,108 @@
+"""Works out, from a snapshot of an exam, which jobs it calls for and what each still waits for."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from pydicom.filereader import read_file_meta_info
+
+from gtvnode.config.settings import AssemblySettings
+from gtvnode.dicom_files.elements import open_dicom
+from gtvnode.dicom_files.header import Header
+from gtvnode.dicom_files.selection import choose_pets, match_ct, passed_over
+from gtvnode.dicom_files.series import Series, group_series
+from gtvnode.dicom_node import readiness
+from gtvnode.dicom_node.exam import OpenExam, digest
+from gtvnode.dicom_node.readiness import Wait
+from gtvnode.storage.exams import JobFacts, Plan
+from gtvnode.storage.spool import JobInput
+
+
+@dataclass(frozen=True)
+class Prospect:
+    plan: Plan
+    wait: Wait | None
+    pet: Series | None = None
+    ct: Series | None = None
+    is_ct_alone: bool = False
+    pet_digest: str = ""
+    pet_looks_whole: bool = False  # enough to start segmenting while the wait goes on
+
+
+class Review:
+    def __init__(self, exam: OpenExam, settings: AssemblySettings) -> None:
+        """Call with the exam's lock held. The slow part, `prospects`, needs no lock."""
+        now = time.monotonic()
+        self._settings = settings
+        self._headers = list(exam.headers.values())
+        self._written_ns = dict(exam.written_ns)
+        self._regions_mm = dict(exam.regions_mm)
+        self._arrivals = {uid: activity.arrival(now) for uid, activity in exam.activity.items()}
+        self.idle_s = min((arrival.idle_s for arrival in self._arrivals.values()), default=settings.quiet_s)
+
+    def is_outdated(self, exam: OpenExam) -> bool:
+        return exam.written_ns != self._written_ns
+
+    def prospects(self) -> list[Prospect]:
+        series = group_series(sorted(self._headers, key=lambda header: header.path.name))
+        # One series UID is one job, even if its images differ in SOP class.
+        pets = {pet.uid: pet for pet in sorted(choose_pets(series), key=lambda pet: pet.slice_count)}
+        if pets or not series:
+            return [self._for_pet(pet, series) for pet in pets.values()]
+        return [self._without_pet(series)]
+
+    def _for_pet(self, pet: Series, series: Sequence[Series]) -> Prospect:
+        ct, arrival, pet_digest = match_ct(pet, series), self._arrivals[pet.uid], self._digest(pet.headers)
+        wait = readiness.wait_for_pet(pet, arrival, self._settings)
+        if wait is None and ct is None:
+            wait = readiness.wait_for_missing_ct(self.idle_s, self._settings)
+        elif wait is None and ct:
+            region_mm = self._regions_mm.get(pet_digest)
+            wait = readiness.wait_for_ct(ct, self._arrivals[ct.uid], pet, region_mm, self._settings)
+        images = JobInput(_names(pet), _names(ct), tuple(passed_over(series, pet, ct)))
+        plan = self._plan(_facts(pet.first, pet, ct), images, pet.headers + (ct.headers if ct else ()), wait)
+        looks_whole = (pet.is_whole and not arrival.is_half_replaced) or (
+            arrival.came_at_once and not pet.gap
+        )
+        return Prospect(plan, wait, pet, ct, pet_digest=pet_digest, pet_looks_whole=looks_whole)
+
+    def _without_pet(self, series: Sequence[Series]) -> Prospect:
+        pets = [one for one in series if one.is_pet]
+        reasons = "; ".join(f"{pet.label}: {pet.unusable}" for pet in pets)
+        refusal = f"no usable PET: {reasons}" if pets else "there is no PET series, only CT"
+        shown = (pets or series)[0]
+        wait = readiness.wait_for_missing_pet(self.idle_s, self._settings)
+        images = JobInput(pet=(shown.first.path.name,), ct=(), refusal=refusal)
+        plan = self._plan(_facts(shown.first, None, None), images, self._headers, wait)
+        return Prospect(plan, wait, is_ct_alone=not pets)
+
+    def _plan(self, facts: JobFacts, images: JobInput, headers: Sequence[Header], wait: Wait | None) -> Plan:
+        written_ns = [self._written_ns[header.path.name] for header in headers]
+        first, last = (datetime.fromtimestamp(pick(written_ns) / 1e9, UTC) for pick in (min, max))
+        return Plan(facts, images, self._digest(headers), first, last, wait.reason if wait else "")
+
+    def _digest(self, headers: Sequence[Header]) -> str:
+        return digest((header.path, self._written_ns[header.path.name]) for header in headers)
+
+
+def _names(series: Series | None) -> tuple[str, ...]:
+    return tuple(header.path.name for header in series.headers) if series else ()
+
+
+def _facts(header: Header, pet: Series | None, ct: Series | None) -> JobFacts:
+    elements = open_dicom(header.path).elements()
+    scanner = " ".join(elements.text(keyword) for keyword in ("Manufacturer", "ManufacturerModelName"))
+    return JobFacts(
+        source=read_file_meta_info(header.path).get("SendingApplicationEntityTitle", ""),
+        patient_id=header.patient_id,
+        patient_name=header.patient_name,
+        study_uid=header.study_uid,
+        study_date=elements.text("StudyDate"),
+        series_uid=pet.uid if pet else "",
+        frame_of_reference_uid=header.frame_of_reference_uid,
+        description=header.description,
+        scanner=scanner.strip(),
+        pet_slices=pet.slice_count if pet else 0,
+        ct_slices=ct.slice_count if ct else 0,
+    )

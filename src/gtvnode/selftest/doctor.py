@@ -1,0 +1,128 @@
+"""Checks everything that a node depends on, and says how to fix what is wrong."""
+
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from gtvnode.config.peers import Destination, Source
+from gtvnode.config.settings import Settings, load_settings
+from gtvnode.dicom_node import logs
+from gtvnode.dicom_node.calling import address_of
+from gtvnode.dicom_node.extensions import load_segmenter
+from gtvnode.dicom_node.node import is_running
+from gtvnode.dicom_node.sending import check_peer
+from gtvnode.dicom_node.tls import tls_context
+from gtvnode.errors import RefusedInput
+from gtvnode.storage.jobs import count_jobs
+from gtvnode.storage.model_registry import ModelRegistry
+from gtvnode.storage.store import Store
+from gtvnode.storage.tables import JobState
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    detail: str
+    remedy: str = ""  # empty where all is well
+
+
+def examine(config: Path) -> Iterator[Finding]:
+    try:
+        settings = load_settings(config)
+    except (RefusedInput, OSError) as error:
+        yield Finding("configuration", logs.describe(error), f"correct {config}, and let this user read it")
+        return
+    checks: list[tuple[str, Callable[[Settings], str], str]] = [
+        ("configuration", _check_routes, "add a [[sources]] table for each sender, with a destination"),
+        ("database", _check_database, "check database_url and its server, or the rights to data_dir"),
+        ("disk", _check_disk, "make room, shorten retention.images_days, or let this user write to data_dir"),
+        ("jobs", _check_jobs, "see `gtvnode jobs list --state failed`, then retry, resend or cancel each"),
+        ("listener", _check_listener, "choose a free port above 1023, and an address of this machine"),
+        ("model", _check_model, "run `gtvnode model rollback`, or install gtvnode again"),
+        ("GPU", _check_gpu, "install a CUDA build of torch that suits the driver, and allow /dev/nvidia*"),
+    ]
+    if settings.tls:
+        checks.append(("TLS", _check_tls, "give [tls] a certificate, its key (chmod 600), and the CA"))
+    called = f"start it, open the firewall, and register {settings.listener.ae_title} there"
+    checks += [(f"source {s.ae_title}", partial(_check_peer, s), called) for s in settings.sources if s.port]
+    checks += [(f"destination {d.name}", partial(_check_peer, d), called) for d in settings.destinations]
+    for subject, check, remedy in checks:
+        try:
+            yield Finding(subject, check(settings))
+        except Exception as error:
+            yield Finding(subject, logs.describe(error), remedy)
+
+
+def _check_routes(settings: Settings) -> str:
+    if not settings.sources:
+        raise RefusedInput("no source may send")
+    routes = {
+        source.ae_title: [d.name for d in settings.route(source.ae_title)] for source in settings.sources
+    }
+    return "; ".join(
+        f"{source} to {', '.join(names) or 'no destination'}" for source, names in routes.items()
+    )
+
+
+def _check_database(settings: Settings) -> str:
+    with closing(Store(settings)) as store, store.write() as session:
+        return f"{session.connection().dialect.name}, up to date"
+
+
+def _check_disk(settings: Settings) -> str:
+    with closing(Store(settings)) as store, tempfile.TemporaryFile(dir=store.spool.incoming):
+        free_mb, needed_mb = store.spool.free_mb(), settings.limits.free_disk_mb
+    if free_mb < needed_mb:
+        raise RefusedInput(f"{free_mb:.0f} MB is free, and images are refused below {needed_mb} MB")
+    return f"{free_mb / 1024:.1f} GB free in {settings.data_dir}"
+
+
+def _check_jobs(settings: Settings) -> str:
+    with closing(Store(settings)) as store:
+        counts = count_jobs(store)
+    summary = ", ".join(f"{count} {state}" for state, count in counts.items()) or "none yet"
+    if JobState.FAILED in counts:
+        raise RefusedInput(summary)
+    return summary
+
+
+def _check_listener(settings: Settings) -> str:
+    listener = settings.listener
+    if is_running(settings.data_dir):
+        return "the node is running"
+    family = socket.AF_INET6 if ":" in listener.host else socket.AF_INET
+    socket.create_server((listener.host, listener.port), family=family).close()
+    return f"{listener.host}:{listener.port} is free; the node is not running"
+
+
+def _check_model(settings: Settings) -> str:
+    segmenter = load_segmenter(ModelRegistry(settings.data_dir).active())
+    segmenter.warm_up()
+    return f"{segmenter.identity.name} runs on {segmenter.device_description}"
+
+
+def _check_gpu(settings: Settings) -> str:
+    import torch
+
+    if torch.cuda.is_available():
+        return f"{torch.cuda.get_device_name()}"
+    if Path("/proc/driver/nvidia").exists():
+        raise RefusedInput(f"this machine has an NVIDIA driver, but torch {torch.__version__} cannot use it")
+    return "none, so the CPU does the work"
+
+
+def _check_tls(settings: Settings) -> str:
+    tls_context(settings.tls, server=True)
+    assert settings.tls
+    if settings.tls.key.stat().st_mode & 0o004:
+        raise RefusedInput(f"every user can read {settings.tls.key}")
+    return "certificate and key match"
+
+
+def _check_peer(peer: Source | Destination, settings: Settings) -> str:
+    check_peer(settings, peer)
+    return f"{address_of(peer)} answers"
