@@ -31,15 +31,16 @@ class OutputSettings(Section):
     primary_name: NameTemplate = "GTVp{n}_PT1{side}^AI"
     node_name: NameTemplate = "GTVn{n}_PT1{side}^AI"
     lesion_name: NameTemplate = "GTV{n}_PT1^AI"  # where primary and node cannot be told apart
+    # Cool colours, which show against the hot scales that PET is viewed in.
     colours: Annotated[tuple[Colour, ...], Field(min_length=1)] = (
-        "#FF3B30",
         "#00C7FF",
-        "#34D058",
+        "#2EE66B",
         "#FF5FD2",
-        "#FFD60A",
         "#8E7CFF",
         "#00E0C0",
-        "#FF9500",
+        "#B4F000",
+        "#4D8DFF",
+        "#D9A7FF",
     )
 
     union: bool = False

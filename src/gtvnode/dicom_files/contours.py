@@ -21,6 +21,7 @@ SAMPLES_PER_VOXEL = 4
 MAX_SAMPLES = 4_000_000  # a larger region is sampled more coarsely, down to once a voxel
 ROUNDING_VOXELS = 0.25  # enough to take the corners off, and too little to close a hole of one voxel
 VOLUME_TOLERANCE = 0.002
+MAX_ATTEMPTS = 30
 MIN_AREA_MM2 = 0.05
 MAX_SLICE_MM = 5
 MAX_POINTS = 1900  # at up to 33 characters each, within the 64 KB of an explicit-VR value
@@ -87,27 +88,35 @@ def _trace_island(
     )
     field[:, [0, -1]] = field[:, :, [0, -1]] = 0  # so that every contour closes
 
-    values = field[field > 0]
-    order = np.argsort(-values)
-    enclosed_mm3 = (
-        np.cumsum(np.repeat(thicknesses_mm, np.count_nonzero(field > 0, axis=(1, 2)))[order]) * pitch_mm**2
-    )
-    wanted_mm3 = aim_mm3 = 1000 * voxel_ml(like) * np.count_nonzero(island)
-    attempts = []
-    for _ in range(4):  # counted samples only estimate the polygons' volume, so the aim is corrected
-        level = float(np.interp(aim_mm3, enclosed_mm3, values[order])) * (1 - 1e-6)
-        traced = [_polygons(across, down, plane, level) for plane in field]
-        volumes_mm3 = np.array([shapely.area(found).sum() for found in traced]) * thicknesses_mm
-        error = volumes_mm3.sum() / wanted_mm3 - 1
-        attempts.append((abs(error), traced, volumes_mm3))
-        if abs(error) < VOLUME_TOLERANCE:
-            break
-        aim_mm3 /= max(1 + error, 0.5)
-    _, traced, volumes_mm3 = min(attempts, key=lambda attempt: attempt[0])
+    wanted_mm3 = 1000 * voxel_ml(like) * np.count_nonzero(island)
+    traced, volumes_mm3 = _enclose(wanted_mm3, field, across, down, thicknesses_mm)
     real = [
         (int(k), found) for k, found in zip(planes.slice_indices, traced, strict=True) if k >= 0 and found
     ]
     return real, volumes_mm3[planes.slice_indices < 0].sum() / volumes_mm3.sum() if real else 1.0
+
+
+def _enclose(
+    wanted_mm3: float, field: np.ndarray, across: np.ndarray, down: np.ndarray, thicknesses_mm: np.ndarray
+) -> tuple[list[list[shapely.Polygon]], np.ndarray]:
+    """Each plane's polygons and volume, at the level that encloses the wanted volume."""
+    values = field[field > 0]
+    order = np.argsort(-values)
+    sample_mm3 = thicknesses_mm * (across[1] - across[0]) ** 2
+    counted_mm3 = np.cumsum(np.repeat(sample_mm3, np.count_nonzero(field > 0, axis=(1, 2)))[order])
+    low, high, aim_mm3 = 0.0, float(field.max()), wanted_mm3
+    for _ in range(MAX_ATTEMPTS):
+        # Counting samples gives a close guess; halving takes over where the guesses swing.
+        guess = float(np.interp(aim_mm3, counted_mm3, values[order]))
+        level = guess if abs(guess - (low + high) / 2) < 0.45 * (high - low) else (low + high) / 2
+        traced = [_polygons(across, down, plane, level) for plane in field]
+        volumes_mm3 = np.array([shapely.area(found).sum() for found in traced]) * thicknesses_mm
+        excess_mm3 = volumes_mm3.sum() - wanted_mm3
+        if abs(excess_mm3) < VOLUME_TOLERANCE * wanted_mm3:
+            break
+        low, high = (level, high) if excess_mm3 > 0 else (low, level)
+        aim_mm3 -= excess_mm3
+    return traced, volumes_mm3
 
 
 def _planes(series: Series, low_mm: float, high_mm: float) -> _Planes:

@@ -38,6 +38,17 @@ MAX_FRAMES = 20_000
 MAX_COORDINATE_MM = 100_000
 PIXEL_SPACING_RANGE_MM = (0.01, 100)
 
+_UNWANTED_TYPES = {
+    "LOCALIZER": "a scout",
+    "DYNAMIC": "a dynamic series",
+    "GATED": "a gated series",
+    "REPROJECTION": "a projection",
+    "PROJECTION IMAGE": "a projection",
+    "MIP": "a MIP",
+    "MAX_IP": "a MIP",
+    "SCREEN SAVE": "a screen capture",
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Plane:
@@ -107,6 +118,8 @@ def header_of(path: Path, file: DicomFile) -> Header:
     sop_class_uid = elements.text("SOPClassUID") or file.sop_class_uid
     is_pet, is_image = sop_class_uid in PET_CLASSES, sop_class_uid in PET_CLASSES + CT_CLASSES
     views = elements.frames() if is_image else [elements]
+    image_type = elements.texts("ImageType") + views[0].texts("SeriesType")
+    is_image = is_image and not unwanted_kind(image_type)  # odd geometry in those must not fail a transfer
     if is_image:
         check_pixel_data(elements, file.transfer_syntax_uid, len(views))
     for keyword in ("SOPInstanceUID", "SeriesInstanceUID"):
@@ -128,7 +141,7 @@ def header_of(path: Path, file: DicomFile) -> Header:
         modality=elements.text("Modality"),
         description=elements.words("SeriesDescription", character_set),
         series_number=elements.text("SeriesNumber"),
-        image_type=elements.texts("ImageType") + views[0].texts("SeriesType"),
+        image_type=image_type,
         lossy=elements.text("LossyImageCompression") == "01",
         rows=elements.integer("Rows"),
         columns=elements.integer("Columns"),
@@ -143,6 +156,13 @@ def header_of(path: Path, file: DicomFile) -> Header:
         frames=tuple(_frame(view, index, is_pet) for index, view in enumerate(views)) if placed else (),
         pet=read_pet_settings(views[0]) if is_pet else None,
     )
+
+
+def unwanted_kind(image_type: tuple[str, ...]) -> str | None:
+    for value in image_type:
+        if kind := _UNWANTED_TYPES.get("MIP" if value.endswith(" MIP") else value):
+            return f"{kind} (by its ImageType or SeriesType)"
+    return None
 
 
 def read_plane(frame: Elements) -> Plane:

@@ -8,23 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gtvnode.dicom_files.header import CT_CLASSES, PET_CLASSES, TRANSFER_SYNTAXES, Frame, Header
+from gtvnode.dicom_files.header import (
+    CT_CLASSES,
+    PET_CLASSES,
+    TRANSFER_SYNTAXES,
+    Frame,
+    Header,
+    unwanted_kind,
+)
 
 JITTER = 0.15  # the share of the usual step by which a step may differ
 SAME_POSITION_MM = 0.01
 AXIAL_COSINE = 0.85  # about 30 degrees, the most that a gantry tilts
 QUANTITATIVE_UNITS = ("BQML", "GML", "CM2ML", "CNTS")
-
-_UNUSABLE_TYPES = {
-    "LOCALIZER": "a scout",
-    "DYNAMIC": "a dynamic series",
-    "GATED": "a gated series",
-    "REPROJECTION": "a projection",
-    "PROJECTION IMAGE": "a projection",
-    "MIP": "a MIP",
-    "MAX_IP": "a MIP",
-    "SCREEN SAVE": "a screen capture",
-}
 
 
 class Slice(NamedTuple):
@@ -107,9 +103,8 @@ class Series:
         first = self.first
         if not (self.is_pet or self.is_ct):
             return "it is not a PET or CT image" + (" but a screen capture" if self.modality == "PT" else "")
-        for value in first.image_type:
-            if kind := _UNUSABLE_TYPES.get("MIP" if value.endswith(" MIP") else value):
-                return f"it is {kind} (ImageType or SeriesType {value})"
+        if kind := unwanted_kind(first.image_type):
+            return f"it is {kind}"
         if not all(header.frames for header in self.headers):
             return "it has no ImagePositionPatient"
         if any(header.transfer_syntax_uid not in TRANSFER_SYNTAXES for header in self.headers):
@@ -184,7 +179,7 @@ def group_series(headers: Iterable[Header]) -> list[Series]:
     """Of two copies of an image, the later counts. A scout filed among slices becomes a series of its own."""
     groups: defaultdict[tuple[object, ...], dict[str, Header]] = defaultdict(dict)
     for header in headers:
-        kind = (header.sop_class_uid, "LOCALIZER" in header.image_type)
+        kind = (header.sop_class_uid, unwanted_kind(header.image_type))
         key = (header.patient, header.series_uid, header.frame_of_reference_uid, kind)
         groups[key][header.sop_instance_uid] = header
     return [Series(tuple(images.values())) for images in groups.values()]

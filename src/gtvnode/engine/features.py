@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import pi
+from math import pi, sqrt
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from gtvnode.engine.volumes import Box, array_spacing_mm, crop, grow_box, to_arr
 PEAK_RADIUS_MM = (3 * 1000 / (4 * pi)) ** (1 / 3)  # a sphere of 1 ml
 
 SUV, SUV_SQUARED, NO_UNIT = "g/ml{SUVbw}", "g2/ml2{SUVbw}", "1"  # UCUM
+_SYMBOLS = {SUV: "SUV", SUV_SQUARED: "SUV²", f"mm3.{SUV_SQUARED}": "SUV² mm³", "mm2": "mm²", NO_UNIT: ""}
 LOCAL = "99GTVNODE"  # the coding scheme of features that no standard has a code for
 
 
@@ -27,7 +28,8 @@ class _Sample:
 
         logging.getLogger("radiomics").setLevel(logging.ERROR)
         self.suv, self.mask = suv, mask
-        self.volume_ml = np.count_nonzero(to_array(mask)) * voxel_ml(mask)
+        self.count = int(np.count_nonzero(to_array(mask)))
+        self.volume_ml = self.count * voxel_ml(mask)
         # No feature here is discretised; one wide bin keeps pyradiomics from building a histogram.
         self.intensity = RadiomicsFirstOrder(suv, mask, binCount=1)
         self.intensity._initCalculation()
@@ -42,6 +44,11 @@ class Feature:
     code: tuple[str, str]  # value and coding scheme
     compute: Callable[[_Sample], Any]
 
+    @property
+    def symbol(self) -> str:
+        """The unit as people write it."""
+        return _SYMBOLS.get(self.unit, self.unit)
+
 
 def _intensity(name: str) -> Callable[[_Sample], Any]:
     return lambda sample: getattr(sample.intensity, f"get{name}FeatureValue")()
@@ -49,6 +56,11 @@ def _intensity(name: str) -> Callable[[_Sample], Any]:
 
 def _shape(name: str) -> Callable[[_Sample], Any]:
     return lambda sample: getattr(sample.shape, f"get{name}FeatureValue")()
+
+
+def _axis(name: str) -> Callable[[_Sample], Any]:
+    """IBSI's reference values divide the covariance by N - 1, and pyradiomics by N."""
+    return lambda sample: _shape(f"{name}AxisLength")(sample) * sqrt(sample.count / max(sample.count - 1, 1))
 
 
 def _excess_kurtosis(sample: _Sample) -> Any:
@@ -104,9 +116,9 @@ FEATURES = (
     _row("variance", "Intensity variance", SUV_SQUARED, "IBSI:ECT3", _intensity("Variance")),
     _row("elongation", "Elongation", NO_UNIT, "IBSI:Q3CK", _shape("Elongation")),
     _row("flatness", "Flatness", NO_UNIT, "IBSI:N17B", _shape("Flatness")),
-    _row("least_axis_mm", "Least Axis in 3D Length", "mm", "IBSI:7J51", _shape("LeastAxisLength")),
-    _row("major_axis_mm", "Major Axis in 3D Length", "mm", "IBSI:TDIC", _shape("MajorAxisLength")),
-    _row("minor_axis_mm", "Minor Axis in 3D Length", "mm", "IBSI:P9VJ", _shape("MinorAxisLength")),
+    _row("least_axis_mm", "Least Axis in 3D Length", "mm", "IBSI:7J51", _axis("Least")),
+    _row("major_axis_mm", "Major Axis in 3D Length", "mm", "IBSI:TDIC", _axis("Major")),
+    _row("minor_axis_mm", "Minor Axis in 3D Length", "mm", "IBSI:P9VJ", _axis("Minor")),
     _row("max_diameter_3d_mm", "Maximum 3D Diameter of a Mesh", "mm", "IBSI:L0JK",
          _shape("Maximum3DDiameter")),
     _row("max_diameter_column_mm", "Maximum coronal diameter", "mm", f"{LOCAL}:DIAMETER_COLUMN",

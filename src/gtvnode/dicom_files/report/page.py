@@ -16,13 +16,13 @@ from gtvnode.dicom_files.report import pictures
 from gtvnode.dicom_files.report.pictures import AXIAL, CORONAL, SAGITTAL
 from gtvnode.dicom_files.report.study import describe_study
 from gtvnode.dicom_files.result import NOTICE, Result
-from gtvnode.engine.features import FEATURES, SUV, SUV_SQUARED
+from gtvnode.engine.features import FEATURES
 from gtvnode.engine.findings import Point
 from gtvnode.errors import RefusedInput
 
 MIN_VIEW_MM = 170
+MIN_TOP_SUV = 6.0
 MAX_VIEWS = 30
-_UNITS = {SUV: "SUV", SUV_SQUARED: "SUV²", f"mm3.{SUV_SQUARED}": "SUV² mm³", "mm2": "mm²", "1": ""}
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def report_page(result: Result) -> str:
     hu, ct_problem = _ct_around(result, [*points_mm.values(), *(one.centre_mm for one in candidates)])
 
     def views(centre_mm: Point, suv_max: float, diameter_mm: float = 0) -> Views:
-        width_mm, top_suv = max(MIN_VIEW_MM, 1.6 * diameter_mm), max(suv_max, 4.0)
+        width_mm, top_suv = max(MIN_VIEW_MM, 1.6 * diameter_mm), max(suv_max, MIN_TOP_SUV)
         drawn = {
             plane.name: _inline(pictures.fused_view(result, hu, plane, centre_mm, width_mm, top_suv))
             for plane in (AXIAL, CORONAL, SAGITTAL)
@@ -66,7 +66,6 @@ def report_page(result: Result) -> str:
             candidates=[(one, views(one.centre_mm, one.suv_max)) for one in candidates],
             ct_problem=ct_problem,
             features=FEATURES,
-            units=_UNITS,
             mip_suv=pictures.MIP_SUV,
         )
     )

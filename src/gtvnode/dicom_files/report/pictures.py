@@ -6,6 +6,7 @@ from functools import cache
 
 import contourpy
 import numpy as np
+import shapely
 import SimpleITK as sitk
 from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
@@ -108,8 +109,8 @@ def projection(suv: sitk.Image, plane: Plane, result: Result | None = None) -> I
             x, y = pixel_of(lesion.centre_mm)
             columns = np.flatnonzero(inside.any(axis=0))
             if len(columns):
-                beside = columns[-1] + 12 if x > (left + right) / 2 else columns[0] - 12
-                canvas.text((beside, y), str(lesion.number), roi.colour, "black")
+                beside = columns[-1] + 15 if x > (left + right) / 2 else columns[0] - 15
+                canvas.badge((beside, y), lesion.number, roi.colour)
         for candidate in result.findings.candidates:
             canvas.ring(pixel_of(candidate.centre_mm), CANDIDATE_COLOUR)
         if region := result.findings.region:
@@ -150,13 +151,16 @@ class _Canvas:
         self.pen = ImageDraw.Draw(self.marks)
 
     def line(self, points: np.ndarray, colour: str) -> None:
-        self.pen.line((points * _OVERSAMPLING).ravel().tolist(), colour, 2 * _OVERSAMPLING)
+        path = (points * _OVERSAMPLING).ravel().tolist()
+        self.pen.line(path, "#00000070", 4 * _OVERSAMPLING, "curve")
+        self.pen.line(path, colour, 2 * _OVERSAMPLING, "curve")
 
     def outline(self, inside: np.ndarray, colour: str, rounding: float) -> None:
         for rows, columns in ndimage.find_objects(inside.view(np.uint8)):
             margin = int(3 * rounding) + 1
             smooth = ndimage.gaussian_filter(np.pad(inside[rows, columns], margin).astype(float), rounding)
-            for points in contourpy.contour_generator(z=smooth).lines(0.45):
+            for line in contourpy.contour_generator(z=smooth).lines(0.45):
+                points = shapely.get_coordinates(shapely.linestrings(line).simplify(0.15))
                 self.line(np.add(points, (columns.start - margin + 0.5, rows.start - margin + 0.5)), colour)
 
     def ring(self, centre: np.ndarray, colour: str) -> None:
@@ -172,17 +176,13 @@ class _Canvas:
             ):
                 self.line(dash, colour)
 
-    def text(self, centre: tuple[float, float], words: str, colour: str, edge: str | None = None) -> None:
-        place = (centre[0] * _OVERSAMPLING, centre[1] * _OVERSAMPLING)
-        self.pen.text(
-            place,
-            words,
-            colour,
-            font(17 * _OVERSAMPLING),
-            "mm",
-            stroke_width=3 if edge else 0,
-            stroke_fill=edge,
-        )
+    def text(self, centre: Sequence[float], words: str, colour: str) -> None:
+        x, y = np.multiply(centre, _OVERSAMPLING)
+        self.pen.text((x, y), words, colour, font(16 * _OVERSAMPLING), "mm")
+
+    def badge(self, centre: Sequence[float], number: int, colour: str) -> None:
+        self.pen.circle(np.multiply(centre, _OVERSAMPLING).tolist(), 11 * _OVERSAMPLING, colour)
+        self.text(centre, str(number), "black")
 
     def letters(self, letters: str, colour: str) -> None:
         for x, letter in zip((14, self.picture.width - 14), letters, strict=True):

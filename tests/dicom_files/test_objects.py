@@ -1,0 +1,232 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import highdicom
+import numpy as np
+import pydicom
+import pytest
+import SimpleITK as sitk
+from dicom_files.phantom_studies import CT, SUV, edit, result_of, write_phantom
+
+from gtvnode import pipeline
+from gtvnode.config.outputs import OutputSettings
+from gtvnode.dicom_files.result import Analysis
+from gtvnode.dicom_files.synthetic import SyntheticStudy, write_ct, write_pet
+from gtvnode.engine.features import FEATURES
+from gtvnode.engine.findings import Candidate, LesionKind, Region, Side
+from gtvnode.engine.flags import Flag, FlagCode
+from gtvnode.engine.volumes import resample_like, to_array
+from gtvnode.selftest.commission_phantom import phantom_labels
+
+EVERY_OBJECT = ("rtstruct", "seg", "sr", "summary")
+LESION_FLAG = Flag(FlagCode.LOW_UPTAKE, "Faint <b>uptake</b>.")
+STUDY_FLAG = Flag(FlagCode.REGION_PARTIAL, "The scan ends at the jaw.")
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """A result with everything that a model can report, and the folder that holds it and its images."""
+    folder = tmp_path_factory.mktemp("study")
+    write_phantom(folder, study=SyntheticStudy(patient_name="<script>^Müller"), position="FFP")
+    plain = result_of(folder)
+    details = [
+        {"kind": LesionKind.PRIMARY, "side": Side.MIDLINE, "confidence": 0.9, "flags": (LESION_FLAG,)},
+        {"kind": LesionKind.NODE, "side": Side.RIGHT, "confidence": 0.7},
+        {"kind": LesionKind.NODE, "side": Side.LEFT, "confidence": 0.8},
+        {"side": None},
+    ]
+    findings = replace(
+        plain.findings,
+        lesions=tuple(
+            replace(one, **more) for one, more in zip(plain.findings.lesions, details, strict=True)
+        ),
+        flags=(STUDY_FLAG,),
+        candidates=(Candidate((0, 0, -100), Side.LEFT, 3.5, 0.3),),
+        region=Region((-80, -100, -190), (100, 60, -70)),
+    )
+    settings = OutputSettings(union=True, comparison=True, colours=("#FF0000", "#3060C0"))
+    result = pipeline.conclude(Analysis(plain.pet, plain.suv, findings), plain.ct, settings)
+    pipeline.write_objects(result, folder, EVERY_OBJECT)
+    pipeline.write_report(result, folder)
+    return result, folder
+
+
+def errors(program, *paths):
+    done = subprocess.run([program, *paths], capture_output=True, text=True, errors="replace")
+    assert done.returncode in (0, 1)
+    return [
+        line for line in (done.stdout + done.stderr).splitlines() if line.startswith(("Error", "E:", "F:"))
+    ]
+
+
+def dcmqi(name, *arguments):
+    subprocess.run([Path(sys.executable).with_name(name), *arguments], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("name", EVERY_OBJECT)
+def test_dciodvfy_finds_no_error(written, system_program, name):
+    assert errors(system_program("dciodvfy"), written[1] / f"{name}.dcm") == []
+
+
+def test_dcentvfy_and_dcmtk_find_no_error(written, system_program):
+    folder = written[1]
+    assert errors(system_program("dcentvfy"), *folder.rglob("*.dcm")) == []
+    assert errors(system_program("dsrdump"), folder / "sr.dcm") == []
+    assert errors(system_program("drtdump"), folder / "rtstruct.dcm") == []
+
+
+@pytest.mark.parametrize("name", EVERY_OBJECT)
+def test_every_object_says_what_it_is_and_carries_the_flags(written, name):
+    data = (written[1] / f"{name}.dcm").read_bytes()
+    for words in (
+        "Unapproved automatic contour",
+        "trained on: nothing",
+        STUDY_FLAG.message,
+        LESION_FLAG.message,
+    ):
+        assert words.encode() in data
+    with pydicom.config.strict_reading():
+        assert list(pydicom.dcmread(written[1] / f"{name}.dcm").iterall())
+
+
+def test_the_structure_set_follows_the_brto_rules(written):
+    result, folder = written
+    structure_set = pydicom.dcmread(folder / "rtstruct.dcm")
+    images = {image.SOPInstanceUID: image for image in map(pydicom.dcmread, (folder / "CT").iterdir())}
+    (frame,) = structure_set.ReferencedFrameOfReferenceSequence
+    (series,) = frame.RTReferencedStudySequence[0].RTReferencedSeriesSequence
+    assert {item.ReferencedSOPInstanceUID for item in series.ContourImageSequence} == images.keys()
+    assert (structure_set.ApprovalStatus, structure_set.StructureSetLabel) == ("UNAPPROVED", "AI_GTV_FLAG")
+    rois = structure_set.StructureSetROISequence
+    assert [roi.ROIName for roi in rois] == [
+        *("GTVp1_PT1^AI", "GTVn2_PT1_R^AI", "GTVn3_PT1_L^AI", "GTV4_PT1^AI", "GTV_PT1^AI"),
+        *(f"zPT40_{number}^AI" for number in range(1, 5)),
+    ]
+    assert [roi.ROINumber for roi in rois] == list(range(1, 10))
+    assert {roi.ROIGenerationAlgorithm for roi in rois} == {"AUTOMATIC"}
+    assert rois[4].ROIVolume == pytest.approx(result.totals["mtv_ml"])
+    assert [one.RTROIInterpretedType for one in structure_set.RTROIObservationsSequence].count("GTV") == 5
+    assert [roi.ROIDisplayColor for roi in structure_set.ROIContourSequence[1:3]] == [
+        [48, 96, 192],
+        [255, 0, 0],
+    ]
+    for contour in (one for roi in structure_set.ROIContourSequence for one in roi.ContourSequence):
+        points = np.array(contour.ContourData, float).reshape(-1, 3)
+        (reference,) = contour.ContourImageSequence
+        assert contour.ContourGeometricType == "CLOSED_PLANAR"
+        assert contour.NumberOfContourPoints == len(points) >= 3
+        assert (
+            np.abs(points[:, 2] - images[reference.ReferencedSOPInstanceUID].ImagePositionPatient[2]).max()
+            < 0.01
+        )
+
+
+def test_the_comparison_region_is_40_percent_of_the_maximum_whatever_was_outlined(tmp_path):
+    write_phantom(tmp_path)
+    core = sitk.BinaryErode(phantom_labels() == 3, (1, 1, 1))
+    lesion, comparison = result_of(tmp_path, core, comparison=True).rois
+    assert lesion.volume_ml < comparison.volume_ml == pytest.approx(0.064 * np.sum(to_array(SUV) == 8))
+
+
+def test_dcmqi_reads_the_same_segments(written, tmp_path):
+    result, folder = written
+    dcmqi(
+        "segimage2itkimage", "--inputDICOM", folder / "seg.dcm", "--outputDirectory", tmp_path, "-t", "nifti"
+    )
+    labels = result.findings.labels
+    for number in range(1, 5):
+        theirs = resample_like(
+            sitk.ReadImage(tmp_path / f"{number}.nii.gz"), labels, sitk.sitkNearestNeighbor
+        )
+        assert np.array_equal(to_array(theirs) > 0, to_array(labels) == number)
+    colour = highdicom.color.CIELabColor.from_dicom_value(
+        pydicom.dcmread(folder / "seg.dcm").SegmentSequence[1].RecommendedDisplayCIELabValue
+    )
+    assert colour.to_rgb() == pytest.approx((48, 96, 192), abs=20)
+
+
+def test_dcmqi_and_highdicom_read_the_same_measurements(written, tmp_path):
+    result, folder = written
+    dcmqi("tid1500reader", "--inputDICOM", folder / "sr.dcm", "--outputMetadata", tmp_path / "sr.json")
+    by_dcmqi = json.loads((tmp_path / "sr.json").read_text())["Measurements"]
+    by_highdicom = highdicom.sr.srread(folder / "sr.dcm").content.get_volumetric_roi_measurement_groups()
+    seg = pydicom.dcmread(folder / "seg.dcm")
+    for lesion, one, other, segment in zip(
+        result.findings.lesions, by_dcmqi, by_highdicom, seg.SegmentSequence, strict=True
+    ):
+        expected = pytest.approx([lesion.features[feature.name] for feature in FEATURES], rel=1e-7)
+        assert [float(item["value"]) for item in one["measurementItems"]][: len(FEATURES)] == expected
+        assert [item.value for item in other.get_measurements()][: len(FEATURES)] == expected
+        assert other.referenced_segment.referenced_sop_instance_uid == seg.SOPInstanceUID
+        assert (one["ReferencedSegment"], other.tracking_uid) == (segment.SegmentNumber, segment.TrackingUID)
+    assert [one.get("Laterality", {}).get("CodeMeaning") for one in by_dcmqi] == [None, "Right", "Left", None]
+    totals = pydicom.dcmread(folder / "sr.dcm").ContentSequence[-2].ContentSequence
+    assert totals[2].MeasuredValueSequence[0].NumericValue == pytest.approx(result.totals["mtv_ml"])
+
+
+def test_the_report_is_self_contained_and_keeps_text_as_text(written):
+    page = (written[1] / "report.html").read_text(encoding="utf-8")
+    assert "&lt;script&gt; Müller" in page
+    assert not any(words in page for words in ("<script", "<b>uptake", "http:", "https:"))
+    assert page.count('<img src="data:image/') == 2 + 3 * 5
+    assert all(words in page for words in ("z = -190 to -70 mm", "Left focus, SUVmax 3.5", "SeriesTime"))
+
+
+@pytest.mark.parametrize("position", ["HFS", "FFS", "HFP", "FFP"])
+def test_the_summary_shows_the_patients_left_on_the_right_and_the_head_on_top(tmp_path, position):
+    write_phantom(tmp_path, None, position=position)
+    result = result_of(tmp_path, colours=("#FF0000", "#00FF00", "#FFFFFF", "#0000FF"))
+    picture = pydicom.dcmread(pipeline.write_objects(result, tmp_path, ["summary"])["summary"]).pixel_array
+    left_top, right_top, bottom = (
+        np.argwhere(np.abs(picture[:, :500] - colour).max(axis=2) < 60).mean(axis=0)
+        for colour in 255 * np.eye(3)
+    )
+    assert left_top[1] > right_top[1] + 100
+    assert bottom[0] > right_top[0] + 100
+
+
+def test_no_lesion_and_a_refusal_still_give_valid_objects(tmp_path, system_program):
+    write_phantom(tmp_path)
+    result = result_of(tmp_path, phantom_labels() * 0)
+    paths = pipeline.write_objects(result, tmp_path, EVERY_OBJECT)
+    pipeline.write_report(result, tmp_path)
+    assert list(paths) == ["sr", "summary"]
+    assert b"No lesion was outlined" in paths["sr"].read_bytes()
+    refusal = pipeline.write_refusal(result.pet, "PatientWeight is missing", tmp_path / "refused")
+    assert "PatientWeight is missing" in pydicom.dcmread(refusal).ImageComments
+    assert [errors(system_program("dciodvfy"), path) for path in (*paths.values(), refusal)] == [[]] * 3
+    assert errors(system_program("dsrdump"), paths["sr"]) == []
+
+
+@pytest.mark.parametrize("enhanced", [False, True])
+def test_sparse_sources_in_two_studies_and_character_sets(tmp_path, system_program, enhanced):
+    study = SyntheticStudy()
+    absent = dict.fromkeys(("AccessionNumber", "PatientBirthDate", "PatientSex", "StudyID", "StudyTime"))
+    pet = write_pet(tmp_path / "PT", SUV, study, attributes=absent, enhanced=enhanced)
+    ct = write_ct(tmp_path / "CT", CT[::8, ::8, :], replace(study, study_uid="1.2.3"), enhanced=enhanced)
+    for paths, character_set in ((pet, "ISO_IR 100"), (ct, "ISO_IR 192")):
+        edit(
+            paths,
+            lambda image, c=character_set: image.update({"SpecificCharacterSet": c, "PatientName": "Åse^Ø"}),
+        )
+    for name, path in pipeline.write_objects(result_of(tmp_path), tmp_path, EVERY_OBJECT).items():
+        ours, source = pydicom.dcmread(path), pydicom.dcmread((ct if name == "rtstruct" else pet)[0])
+        assert ours.get_item("PatientName").value == source.get_item("PatientName").value
+        assert (ours.PatientName, ours.StudyInstanceUID) == ("Åse^Ø", source.StudyInstanceUID)
+        assert errors(system_program("dciodvfy"), path) == []
+
+
+def test_a_set_that_supersedes_another_says_so(written, tmp_path, system_program):
+    earlier = written[1] / "rtstruct.dcm"
+    path = pipeline.write_objects(result_of(written[1]), tmp_path, predecessor=earlier)["rtstruct"]
+    new, old = pydicom.dcmread(path), pydicom.dcmread(earlier)
+    assert new.StructureSetLabel == "AI_GTV_REPL"
+    assert (
+        new.PredecessorStructureSetSequence[0].ReferencedSOPInstanceUID
+        == old.SOPInstanceUID
+        != new.SOPInstanceUID
+    )
+    assert errors(system_program("dciodvfy"), path) == []
