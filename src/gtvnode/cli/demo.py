@@ -1,5 +1,7 @@
 """`gtvnode demo`: the whole job on this machine, with nothing to configure."""
 
+import signal
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -13,9 +15,15 @@ app = typer.Typer()
 @app.command()
 def demo(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the results go.")] = Path("gtvnode-demo"),
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Instead, run the web console with a few simulated studies.")
+    ] = False,
 ) -> None:
     """Send a simulated PET/CT to a node on this machine, and show what comes back."""
     print("Starting (a first run takes longer)", flush=True)
+    if serve:
+        _serve_console()
+        return
     from gtvnode.selftest.demo import run_demo
 
     result = run_demo(out, lambda step: print(step, flush=True))
@@ -35,3 +43,14 @@ def demo(
         print(f"Flag {flag['code']}: {flag['message']}")
     print(f"\nDice against the simulated truth: {result.dice:.2f} (model {result.job.model})")
     print(f"Report: {result.report}")
+
+
+def _serve_console() -> None:
+    from gtvnode.selftest.demo_console import demo_console
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), demo_console(lambda step: print(step, flush=True)) as console:
+        print(f"\nConsole:   {console.url}\nName:      {console.user}\nPassword:  {console.password}\n")
+        print("Ctrl-C stops it and removes its data.", flush=True)
+        while True:
+            signal.pause()

@@ -9,18 +9,19 @@ from typing import Annotated
 import typer
 
 from gtvnode import __version__
-from gtvnode.cli import commission, datasets, demo, jobs, models, node, studies, training
+from gtvnode.cli import commission, datasets, demo, jobs, models, node, quality, studies, training, users
 from gtvnode.errors import RefusedInput
 
 EXIT_FAILED = 1
 EXIT_REFUSED = 3
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for group in (demo, node, studies, commission, training):
+for group in (demo, node, studies, commission, training, quality):
     app.add_typer(group.app)
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(datasets.app, name="dataset")
 app.add_typer(models.app, name="model")
+app.add_typer(users.app, name="user")
 
 
 def _print_version(wanted: bool) -> None:

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from gtvnode.config.settings import Settings
     from gtvnode.dicom_node.extensions import Extensions
     from gtvnode.dicom_node.node import Node
+    from gtvnode.pipeline import Result
 
 app = typer.Typer()
 
@@ -77,15 +79,25 @@ def _become_service(config: Path) -> "Settings":
 
 def _extensions(settings: "Settings") -> "Extensions":
     from gtvnode.dicom_node.extensions import Extensions
+    from gtvnode.feedback.inbox import keep_planning_object
 
-    return Extensions()
+    return Extensions(after_result=_keep_images, keep_planning_object=partial(keep_planning_object, settings))
+
+
+def _keep_images(result: "Result", folder: Path) -> None:
+    from gtvnode.feedback.kept import keep_images  # image libraries stay out of the listener's process
+
+    keep_images(result, folder)
 
 
 @contextmanager
 def _service(settings: "Settings") -> Iterator["Node"]:
+    from gtvnode.console.process import ConsoleProcess
+    from gtvnode.dicom_node.logs import log_to_stderr
     from gtvnode.dicom_node.node import Node
+    from gtvnode.dicom_node.sending import check_peer
 
-    with Node(settings, _extensions(settings)) as node:
+    with Node(settings, _extensions(settings)) as node, ConsoleProcess(settings, check_peer, log_to_stderr):
         yield node
 
 

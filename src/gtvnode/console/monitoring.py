@@ -1,0 +1,75 @@
+"""/healthz and /metrics. Anyone who can connect may read them, so they hold only counts and times."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from statistics import median
+
+from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from sqlalchemy import select
+
+from gtvnode.console.access import TheStore
+from gtvnode.feedback.quality import assess_quality
+from gtvnode.storage.jobs import count_jobs
+from gtvnode.storage.status import Owed, owed_by_destination, recent_turnarounds_s
+from gtvnode.storage.store import DatabaseUnavailable, Store
+from gtvnode.storage.tables import Job, JobState
+
+router = APIRouter()
+
+
+@router.get("/healthz")
+def health(store: TheStore) -> Response:
+    """The console ends with the node, so an answer shows that the node is running."""
+    checks = {"database": True, "disk": store.spool.free_mb() >= store.settings.limits.free_disk_mb}
+    try:
+        with store.read() as session:
+            session.scalar(select(Job.id).limit(1))
+    except DatabaseUnavailable:
+        checks["database"] = False
+    healthy = all(checks.values())
+    return JSONResponse({"status": "ok" if healthy else "failing", **checks}, 200 if healthy else 503)
+
+
+@router.get("/metrics")
+def metrics(store: TheStore) -> Response:
+    return Response(generate_latest(_Collector(store)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@dataclass(frozen=True)
+class _Collector:
+    store: Store
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        store = self.store
+        yield _gauges("jobs", "Jobs by state.", "state", dict.fromkeys(JobState, 0) | count_jobs(store))
+        owed = {d.name: Owed(0, 0, "") for d in store.settings.destinations} | owed_by_destination(store)
+        counts, waits = (
+            {name: getattr(o, part) for name, o in owed.items()} for part in ("count", "waited_s")
+        )
+        yield _gauges("deliveries_waiting", "Objects not yet delivered.", "destination", counts)
+        yield _gauges("delivery_wait_seconds", "Age of the oldest undelivered object.", "destination", waits)
+        yield _gauge("disk_free_bytes", "Free space under data_dir.", store.spool.free_mb() * 2**20)
+        if turnarounds := recent_turnarounds_s(store):
+            yield _gauge("turnaround_seconds", "Median over the latest delivered jobs.", median(turnarounds))
+        quality = assess_quality(store)
+        yield _gauge(
+            "approved_cases", "Approved contours compared.", quality.overall.cases if quality.overall else 0
+        )
+        yield _gauge("unmatched_structure_sets", "Structure sets that fit no job.", quality.unmatched)
+        yield _gauge("drift_warnings", "Warnings that agreement has fallen.", len(quality.drift))
+        if quality.overall:
+            yield _gauge("mean_dice", "Against approved contours.", quality.overall.dice)
+
+
+def _gauge(name: str, meaning: str, value: float) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"gtvnode_{name}", meaning, value)
+
+
+def _gauges(name: str, meaning: str, label: str, values: Mapping) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"gtvnode_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([str(key)], value)
+    return family

@@ -1,0 +1,71 @@
+"""Looking reviews up, and settling which one stands for its exam."""
+
+from collections.abc import Collection, Sequence
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from gtvnode.storage.console_tables import Approval, Review, ReviewState
+from gtvnode.storage.store import Store
+from gtvnode.storage.tables import Job
+
+
+def reviews_of(store: Store, job_id: int) -> list[Review]:
+    """The one that counts first, then the newest."""
+    query = select(Review).where(Review.job_id == job_id, Review.state != ReviewState.ECHO)
+    with store.read() as session:
+        return list(session.scalars(query.order_by(Review.counted.desc(), Review.id.desc())))
+
+
+def counted_reviews(store: Store, job_ids: Collection[int]) -> dict[int | None, Review]:
+    """By job."""
+    query = select(Review).where(Review.counted.is_(True), Review.job_id.in_(job_ids))
+    with store.read() as session:
+        return {review.job_id: review for review in session.scalars(query)}
+
+
+def latest_counted(store: Store, limit: int) -> list[Review]:
+    query = select(Review).where(Review.counted.is_(True)).order_by(Review.job_id.desc()).limit(limit)
+    with store.read() as session:
+        return list(session.scalars(query))
+
+
+def uncompared_reviews(store: Store, limit: int = 20) -> list[Review]:
+    states = (ReviewState.WAITING, ReviewState.UNMATCHED, ReviewState.SKIPPED)
+    query = select(Review).where(Review.state.in_(states)).order_by(Review.id.desc()).limit(limit)
+    with store.read() as session:
+        return list(session.scalars(query))
+
+
+def settle(session: Session, changed: Review, training: bool) -> None:
+    """Makes at most one review count for each of the patient's exams, and marks what the data set must do."""
+    of_patient = select(Review, Job.exam_key).outerjoin(Job).where(Review.patient_id == changed.patient_id)
+    rows = session.execute(of_patient).all()
+    rejections = [review for review, _ in rows if review.approval == Approval.REJECTED]
+    for exam in {key for _, key in rows if key is not None}:
+        reviews = [review for review, key in rows if key == exam]
+        standing = _standing(reviews, rejections)
+        for review in reviews:
+            if review.counted != (review is standing):
+                review.counted = review is standing
+                review.training_due = bool(review.case_name) or (training and review.counted)
+
+
+def _standing(reviews: Sequence[Review], rejections: Sequence[Review]) -> Review | None:
+    """The last approval, or else the last draft. Archives forward in any order, so go by their dates."""
+    dated = all(review.written for review in (*reviews, *rejections))
+
+    def order(review: Review) -> tuple[str, int]:
+        return review.written if dated else "", review.id
+
+    def is_withdrawn(review: Review) -> bool:
+        return any(
+            r.sop_instance_uid == review.sop_instance_uid and order(r) > order(review) for r in rejections
+        )
+
+    valid = sorted((r for r in reviews if r.state == ReviewState.COMPARED and not is_withdrawn(r)), key=order)
+    approved = [review for review in valid if review.approval == Approval.APPROVED]
+    # An approval on a further planning CT is a replan, of a tumour that treatment has changed since the PET.
+    first_ct = next((review.planning_frame_uid for review in approved if review.planning_frame_uid), "")
+    approved = [review for review in approved if review.planning_frame_uid in ("", first_ct)]
+    return next(reversed(approved or valid), None)
