@@ -6,7 +6,7 @@ after the DICOM objects have been delivered.
 
 import json
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -98,16 +98,16 @@ def write_objects(
     result: Result, folder: Path, objects: Collection[str] = OBJECTS, predecessor: Path | None = None
 ) -> dict[str, Path]:
     """With no lesion there is no RTSTRUCT or SEG, and the SR says so."""
-    writers = {"sr": write_sr, "summary": write_summary}
+    writers: dict[str, Callable[[Result, Path], Path]] = {"sr": write_sr, "summary": write_summary}
     if result.lesions:
-        writers = {"rtstruct": partial(write_rtstruct, predecessor=predecessor), "seg": write_seg} | writers
+        writers = {"rtstruct": partial(write_rtstruct, predecessor=predecessor), "seg": write_seg, **writers}
     folder.mkdir(parents=True, exist_ok=True)
     return {name: write(result, folder / f"{name}.dcm") for name, write in writers.items() if name in objects}
 
 
 def write_report(result: Result, folder: Path) -> None:
     labels = sitk.Image(result.findings.labels)
-    labels["descrip"] = f"Unapproved automatic contour. {result.provenance}"[:79]  # NIfTI's limit
+    labels["ITK_FileNotes"] = f"Unapproved automatic contour. {result.provenance}"[:79]  # NIfTI's limit
     sitk.WriteImage(labels, folder / "labels.nii.gz")
     (folder / "result.json").write_text(json.dumps(result.as_json(), indent=2) + "\n")
     (folder / "report.html").write_text(report_page(result), encoding="utf-8")
@@ -124,7 +124,7 @@ def warm_up() -> None:
         write_objects(conclude(analysis, None, OutputSettings()), Path(name))
 
 
-def _tumours(masks: Sequence[Mask], path: Path) -> Sequence[Mask]:
+def _tumours(masks: list[Mask], path: Path) -> list[Mask]:
     """A structure set also holds organs and the body, which must not come back as GTVs."""
     marked = [mask for mask in masks if mask.purpose == "GTV" or "gtv" in mask.name.casefold()]
     if not marked and len(masks) > 1 and any(mask.purpose for mask in masks):

@@ -78,6 +78,12 @@ def test_dcentvfy_and_dcmtk_find_no_error(written, system_program):
     assert errors(system_program("drtdump"), folder / "rtstruct.dcm") == []
 
 
+def test_the_sr_follows_its_template(written, validate_sr):
+    verdict = validate_sr(written[1] / "sr.dcm")
+    assert "Found Root Template TID_1500" in verdict
+    assert "Error" not in verdict
+
+
 @pytest.mark.parametrize("name", EVERY_OBJECT)
 def test_every_object_says_what_it_is_and_carries_the_flags(written, name):
     data = (written[1] / f"{name}.dcm").read_bytes()

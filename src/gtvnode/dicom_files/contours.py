@@ -7,6 +7,7 @@ volume. The half level would lose an eighth of a 15 mm sphere on a 4 mm grid.
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import product
+from typing import Any, cast
 
 import contourpy
 import numpy as np
@@ -57,8 +58,8 @@ def trace(like: sitk.Image, box: Box, inside: np.ndarray, series: Series) -> Tra
         corner = np.array([outer.start + inner.start - 1 for outer, inner in zip(box, own, strict=True)])
         by_slice, share_missed = _trace_island(like, corner, island, series)
         missed += share_missed * np.count_nonzero(island)
-        for slice_index, found in by_slice:
-            polygons[slice_index] += found
+        for slice_index, polygon in by_slice:
+            polygons[slice_index].append(polygon)
     contours = [
         Contour(slice_index, ring @ series.axes[:2] + series.depths_mm[slice_index] * series.axes[2])
         for slice_index, found in sorted(polygons.items())
@@ -70,7 +71,8 @@ def trace(like: sitk.Image, box: Box, inside: np.ndarray, series: Series) -> Tra
 
 def _trace_island(
     like: sitk.Image, corner: np.ndarray, island: np.ndarray, series: Series
-) -> tuple[list[tuple[int, list[shapely.Polygon]]], float]:
+) -> tuple[list[tuple[int, shapely.Polygon]], float]:
+    """The polygons, each with its slice, and the share of the volume that has no slice."""
     corners = points_mm(like, corner + np.array(list(product(*[(0, size - 1) for size in island.shape]))))
     bounds = np.linalg.solve(series.axes.T, corners.T).T
     low, high = bounds.min(axis=0), bounds.max(axis=0)
@@ -89,34 +91,43 @@ def _trace_island(
     field[:, [0, -1]] = field[:, :, [0, -1]] = 0  # so that every contour closes
 
     wanted_mm3 = 1000 * voxel_ml(like) * np.count_nonzero(island)
-    traced, volumes_mm3 = _enclose(wanted_mm3, field, across, down, thicknesses_mm)
-    real = [
-        (int(k), found) for k, found in zip(planes.slice_indices, traced, strict=True) if k >= 0 and found
-    ]
-    return real, volumes_mm3[planes.slice_indices < 0].sum() / volumes_mm3.sum() if real else 1.0
+    polygons, plane = _enclose(wanted_mm3, field, across, down, thicknesses_mm)
+    areas_mm2, slice_indices = shapely.area(polygons), planes.slice_indices[plane]
+    kept = (slice_indices >= 0) & (areas_mm2 >= MIN_AREA_MM2)
+    missed = np.average(slice_indices < 0, weights=areas_mm2 * thicknesses_mm[plane])
+    return list(zip(slice_indices[kept].tolist(), polygons[kept], strict=True)), float(missed)
 
 
 def _enclose(
     wanted_mm3: float, field: np.ndarray, across: np.ndarray, down: np.ndarray, thicknesses_mm: np.ndarray
-) -> tuple[list[list[shapely.Polygon]], np.ndarray]:
-    """Each plane's polygons and volume, at the level that encloses the wanted volume."""
-    values = field[field > 0]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The polygons at the level that encloses the wanted volume, and the plane of each."""
+    pitch_mm, values = across[1] - across[0], field[field > 0]
     order = np.argsort(-values)
-    sample_mm3 = thicknesses_mm * (across[1] - across[0]) ** 2
-    counted_mm3 = np.cumsum(np.repeat(sample_mm3, np.count_nonzero(field > 0, axis=(1, 2)))[order])
+    counts = np.count_nonzero(field > 0, axis=(1, 2))
+    counted_mm3 = np.cumsum(np.repeat(thicknesses_mm * pitch_mm**2, counts)[order])
+    # The planes are traced as one tall picture, which their empty borders allow.
+    tall = contourpy.contour_generator(
+        z=field.reshape(-1, len(across)), fill_type="ChunkCombinedOffsetOffset"
+    )
     low, high, aim_mm3 = 0.0, float(field.max()), wanted_mm3
     for _ in range(MAX_ATTEMPTS):
         # Counting samples gives a close guess; halving takes over where the guesses swing.
         guess = float(np.interp(aim_mm3, counted_mm3, values[order]))
         level = guess if abs(guess - (low + high) / 2) < 0.45 * (high - low) else (low + high) / 2
-        traced = [_polygons(across, down, plane, level) for plane in field]
-        volumes_mm3 = np.array([shapely.area(found).sum() for found in traced]) * thicknesses_mm
-        excess_mm3 = volumes_mm3.sum() - wanted_mm3
+        points, rings, outers = (chunks[0] for chunks in cast(Any, tall.filled(level, np.inf)))
+        planes, points[:, 1] = np.divmod(points[:, 1], len(down))
+        points_in_plane_mm = points * pitch_mm + (across[0], down[0])
+        polygons = shapely.from_ragged_array(
+            shapely.GeometryType.POLYGON, points_in_plane_mm, (rings, outers)
+        )
+        planes = planes[rings[outers[:-1]]].astype(int)
+        excess_mm3 = shapely.area(polygons) @ thicknesses_mm[planes] - wanted_mm3
         if abs(excess_mm3) < VOLUME_TOLERANCE * wanted_mm3:
             break
         low, high = (level, high) if excess_mm3 > 0 else (low, level)
         aim_mm3 -= excess_mm3
-    return traced, volumes_mm3
+    return polygons, planes
 
 
 def _planes(series: Series, low_mm: float, high_mm: float) -> _Planes:
@@ -163,17 +174,6 @@ def _field(
             indices = flat + (through * (depth + offset))[:, None, None]
             plane += ndimage.map_coordinates(mask, indices, order=1) / count
     return field
-
-
-def _polygons(across: np.ndarray, down: np.ndarray, plane: np.ndarray, level: float) -> list[shapely.Polygon]:
-    if plane.max() <= level:
-        return []
-    generator = contourpy.contour_generator(across, down, plane, fill_type=contourpy.FillType.OuterOffset)
-    found = []
-    for points, offsets in zip(*generator.filled(level, np.inf), strict=True):
-        shell, *holes = np.split(points, offsets[1:-1])  # type: ignore[index, arg-type]
-        found.append(shapely.Polygon(shell, holes))
-    return [polygon for polygon in found if polygon.area >= MIN_AREA_MM2]
 
 
 def _keyhole_rings(polygon: shapely.Polygon) -> list[np.ndarray]:

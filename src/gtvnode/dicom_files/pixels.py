@@ -73,7 +73,7 @@ def _writable(fresh: sitk.Image) -> np.ndarray:
     """Filling the image in place halves the peak memory; SimpleITK itself offers only read-only views."""
     view = sitk.GetArrayViewFromImage(fresh)
     memory = (ctypes.c_byte * view.nbytes).from_address(view.ctypes.data)
-    return np.frombuffer(memory, view.dtype).reshape(view.shape)
+    return np.frombuffer(memoryview(memory), view.dtype).reshape(view.shape)
 
 
 def _evened(series: Series, voxels: np.ndarray, pixel_type: int) -> sitk.Image:

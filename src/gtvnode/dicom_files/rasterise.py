@@ -38,23 +38,29 @@ def rasterise(
     depths_mm = np.array([shape.extremes_mm.mean(axis=0) for shape in outline.shapes]) @ normal
     step_mm = drawn.step_mm or _step_mm(planes_mm, depths_mm) or like.GetSpacing()[2]
     rotation, shift = to_grid[:3, :3], to_grid[:3, 3]
-    extremes = np.concatenate([shape.extremes_mm for shape in outline.shapes]) @ rotation.T + shift
-    box = box_around(like, extremes.min(axis=0) - step_mm / 2, extremes.max(axis=0) + step_mm / 2)
-    indices = np.moveaxis(np.mgrid[box], 0, -1)
-    centres = (points_mm(like, indices.reshape(-1, 3)) - shift) @ rotation
-    heights = centres @ normal + 1e-3  # so that rounding does not decide a centre halfway between two planes
-    order = np.argsort(heights)
+    extremes = [shape.extremes_mm @ rotation.T + shift for shape in outline.shapes]
+    every_extreme = np.concatenate(extremes)
+    # A slab reaches further than half a step where the slices are unevenly spaced.
+    margin_mm = np.abs(rotation @ normal) * step_mm
+
+    def box_of(points: np.ndarray) -> Box:
+        return box_around(like, points.min(axis=0) - margin_mm, points.max(axis=0) + margin_mm)
 
     planes = _distinct(depths_mm)
     gaps = np.diff(planes)
     reach = np.concatenate([[step_mm], np.where(gaps < 1.75 * step_mm, gaps, step_mm), [step_mm]]) / 2
-    first, stop = np.searchsorted(heights[order], [planes - reach[:-1], planes + reach[1:]])
-    inside = np.zeros(len(centres), bool)
-    for shape, plane in zip(outline.shapes, np.searchsorted(planes, depths_mm, "right") - 1, strict=True):
-        slab = order[first[plane] : stop[plane]]
-        inside[slab] ^= shape.contains(centres[slab])
-    inside = inside.reshape(indices.shape[:3])
-    return Mask(outline.number, outline.name, outline.purpose, box, inside, leaves(like, extremes))
+    box = box_of(every_extreme)
+    inside = np.zeros([side.stop - side.start for side in box], bool)
+    for shape, points, k in zip(
+        outline.shapes, extremes, np.searchsorted(planes, depths_mm, "right") - 1, strict=True
+    ):
+        indices = np.moveaxis(np.mgrid[box_of(points)], 0, -1).reshape(-1, 3)
+        centres = (points_mm(like, indices) - shift) @ rotation
+        # The nudge keeps rounding from deciding a centre that lies halfway between two planes.
+        heights = centres @ normal - planes[k] + 1e-3
+        slab = (heights >= -reach[k]) & (heights < reach[k + 1])
+        inside[*(indices[slab] - [side.start for side in box]).T] ^= shape.contains(centres[slab])
+    return Mask(outline.number, outline.name, outline.purpose, box, inside, leaves(like, every_extreme))
 
 
 def leaves(like: sitk.Image, points: np.ndarray) -> bool:

@@ -70,7 +70,7 @@ def write_sr(result: Result, path: Path) -> Path:
         ]
         content += [
             _container(Code("126010", "DCM", "Imaging Measurements"), groups),
-            _container(Code("126011", "DCM", "Derived Imaging Measurements"), totals),
+            _container(Code("TOTALS", LOCAL, "Totals for the patient"), totals),
         ]
     content.append(_container(Code("C0034375", "UMLS", "Qualitative Evaluations"), _comments(result)))
     root = _container(Code("126000", "DCM", "Imaging Measurement Report"), content, template="1500")

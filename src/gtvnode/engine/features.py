@@ -11,8 +11,10 @@ import numpy as np
 import SimpleITK as sitk
 
 from gtvnode.engine.volumes import Box, array_spacing_mm, crop, grow_box, to_array, voxel_ml, with_geometry
+from gtvnode.errors import RefusedInput
 
 PEAK_RADIUS_MM = (3 * 1000 / (4 * pi)) ** (1 / 3)  # a sphere of 1 ml
+MAX_SURFACE_FACES = 200_000  # the diameters compare every pair of them
 
 SUV, SUV_SQUARED, NO_UNIT = "g/ml{SUVbw}", "g2/ml2{SUVbw}", "1"  # UCUM
 _SYMBOLS = {SUV: "SUV", SUV_SQUARED: "SUV²", f"mm3.{SUV_SQUARED}": "SUV² mm³", "mm2": "mm²", NO_UNIT: ""}
@@ -145,6 +147,9 @@ def measure_lesions(suv: sitk.Image, labels: sitk.Image) -> dict[int, dict[str, 
 
 def measure_region(suv: sitk.Image, box: Box, inside: np.ndarray) -> dict[str, float]:
     room, inside = padded(box, inside, int(PEAK_RADIUS_MM // min(suv.GetSpacing())), to_array(suv).shape)
+    faces = sum(np.count_nonzero(np.diff(inside, axis=axis)) for axis in range(3))
+    if faces > MAX_SURFACE_FACES:
+        raise RefusedInput(f"a region's surface is over the limit of {MAX_SURFACE_FACES:,} voxel faces")
     suv = crop(suv, room)
     # Along the patient's axes, so that the mesh and the planes do not depend on how the patient lay.
     mask = sitk.DICOMOrient(with_geometry(inside.astype(np.uint8), suv), "LPS")

@@ -82,7 +82,8 @@ def commission(
 ) -> Commissioning:
     """The node is a private one with the site's output settings, so no phantom enters the site's job list."""
     out.mkdir(parents=True, exist_ok=True)
-    started, checks = datetime.now().astimezone(), []
+    started = datetime.now().astimezone()
+    checks: list[Check] = []
     outputs = settings.outputs if settings else OutputSettings()
     hu = phantom_ct()
     coarse = hu[::5, ::5, ::5]  # quicker to send, where only SUV is at stake

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import highdicom
 import numpy as np
@@ -49,9 +50,10 @@ def seg_extents(path: Path) -> dict[int, Extent]:
 
 def sr_mean_suvs(path: Path) -> dict[int, float]:
     """By the segment that each group refers to."""
+    report: Any = highdicom.sr.srread(path).content
     return {
         group.referenced_segment.referenced_segment_numbers[0]: float(measurement.value)
-        for group in highdicom.sr.srread(path).content.get_volumetric_roi_measurement_groups()
+        for group in report.get_volumetric_roi_measurement_groups()
         for measurement in group.get_measurements(name=codes.DCM.Suvbw)
         if measurement.derivation == codes.SCT.Mean
     }

@@ -73,9 +73,7 @@ def report_page(result: Result) -> str:
 
 @cache
 def templates() -> Environment:
-    environment = Environment(
-        loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
+    environment = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined)
     environment.globals["version"] = __version__
     environment.filters["figure"] = _figure
     environment.filters["point"] = lambda point: ", ".join(f"{value:.1f}" for value in point)
