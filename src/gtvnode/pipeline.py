@@ -107,7 +107,8 @@ def write_objects(
 
 def write_report(result: Result, folder: Path) -> None:
     labels = sitk.Image(result.findings.labels)
-    labels["ITK_FileNotes"] = f"Unapproved automatic contour. {result.provenance}"[:79]  # NIfTI's limit
+    source = result.findings.model.training_data if result.findings.model else "none, given mask"
+    labels["ITK_FileNotes"] = f"Unapproved automatic contour. Training: {source}"[:79]  # NIfTI's limit
     sitk.WriteImage(labels, folder / "labels.nii.gz")
     (folder / "result.json").write_text(json.dumps(result.as_json(), indent=2) + "\n")
     (folder / "report.html").write_text(report_page(result), encoding="utf-8")

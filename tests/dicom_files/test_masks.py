@@ -1,9 +1,13 @@
+from contextlib import suppress
+
 import highdicom
 import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
-from dicom_files.phantom_studies import SUV, codes, write_phantom
+from dicom_files.phantom_studies import SUV, codes, result_of, write_phantom
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pydicom import uid
 from pydicom.sr.codedict import codes as concepts
 
@@ -247,3 +251,21 @@ def test_what_is_not_a_mask_is_refused(tmp_path, study):
     for path in (*tmp_path.iterdir(), study.pet.first.path, tmp_path / "absent"):
         with pytest.raises(RefusedInput, match=path.name):
             read_masks(path, SUV, study.pet)
+
+
+@pytest.fixture(scope="module")
+def our_objects(study, tmp_path_factory):
+    result = result_of(study.pet.first.path.parents[1], sitk.Cast(LABELS == 1, sitk.sitkUInt8))
+    return pipeline.write_objects(result, tmp_path_factory.mktemp("objects"))
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(["rtstruct", "seg"]), st.integers(0, 2**32))
+def test_a_mutated_mask_is_read_or_refused(study, our_objects, kind, seed):
+    data, random = bytearray(our_objects[kind].read_bytes()), np.random.default_rng(seed)
+    for place in random.integers(128, len(data), 4):
+        data[place] = random.choice([*b"0159-e.", 0, 255])
+    path = our_objects[kind].with_name("mutated")
+    path.write_bytes(data)
+    with suppress(RefusedInput):
+        assert all(mask.inside.any() for mask in read_masks(path, SUV, study.pet))

@@ -187,7 +187,7 @@ def test_the_summary_shows_the_patients_left_on_the_right_and_the_head_on_top(tm
     result = result_of(tmp_path, colours=("#FF0000", "#00FF00", "#FFFFFF", "#0000FF"))
     picture = pydicom.dcmread(pipeline.write_objects(result, tmp_path, ["summary"])["summary"]).pixel_array
     left_top, right_top, bottom = (
-        np.argwhere(np.abs(picture[:, :500] - colour).max(axis=2) < 60).mean(axis=0)
+        np.argwhere(np.abs(picture[:, :740] - colour).max(axis=2) < 60).mean(axis=0)
         for colour in 255 * np.eye(3)
     )
     assert left_top[1] > right_top[1] + 100

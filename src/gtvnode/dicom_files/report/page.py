@@ -14,6 +14,7 @@ from gtvnode import __version__
 from gtvnode.dicom_files.pixels import read_hu
 from gtvnode.dicom_files.report import pictures
 from gtvnode.dicom_files.report.pictures import AXIAL, CORONAL, SAGITTAL
+from gtvnode.dicom_files.report.projections import MIP_SUV, projections
 from gtvnode.dicom_files.report.study import describe_study
 from gtvnode.dicom_files.result import NOTICE, Result
 from gtvnode.engine.features import FEATURES
@@ -38,9 +39,12 @@ def report_page(result: Result) -> str:
     hu, ct_problem = _ct_around(result, [*points_mm.values(), *(one.centre_mm for one in candidates)])
 
     def views(centre_mm: Point, suv_max: float, diameter_mm: float = 0) -> Views:
-        width_mm, top_suv = max(MIN_VIEW_MM, 1.6 * diameter_mm), max(suv_max, MIN_TOP_SUV)
+        """A focus without an outline, and so without a diameter, gets a ring."""
+        width_mm, top_suv = _view_mm(diameter_mm), max(suv_max, MIN_TOP_SUV)
         drawn = {
-            plane.name: _inline(pictures.fused_view(result, hu, plane, centre_mm, width_mm, top_suv))
+            plane.name: _inline(
+                pictures.fused_view(result, hu, plane, centre_mm, width_mm, top_suv, not diameter_mm)
+            )
             for plane in (AXIAL, CORONAL, SAGITTAL)
         }
         return Views(centre_mm, top_suv, drawn)
@@ -52,10 +56,7 @@ def report_page(result: Result) -> str:
             result=result,
             notice=NOTICE,
             study=describe_study(result.pet),
-            projections={
-                plane.name: _inline(pictures.projection(result.suv.image, plane, result))
-                for plane in (CORONAL, SAGITTAL)
-            },
+            projections={name: _inline(picture) for name, picture in projections(result).items()},
             views={
                 one.number: views(
                     points_mm[one.number], one.features["suv_max"], one.features["max_diameter_3d_mm"]
@@ -66,7 +67,7 @@ def report_page(result: Result) -> str:
             candidates=[(one, views(one.centre_mm, one.suv_max)) for one in candidates],
             ct_problem=ct_problem,
             features=FEATURES,
-            mip_suv=pictures.MIP_SUV,
+            mip_suv=MIP_SUV,
         )
     )
 
@@ -86,13 +87,17 @@ def _figure(value: float) -> str:
     return f"{value:.0f}" if abs(value) >= 1000 else f"{value:#.4g}" if abs(value) >= 1 else f"{value:.3f}"
 
 
+def _view_mm(diameter_mm: float) -> float:
+    return max(MIN_VIEW_MM, 1.6 * diameter_mm)
+
+
 def _ct_around(result: Result, points_mm: list[Point]) -> tuple[sitk.Image | None, str]:
     """The contours do not depend on the CT's pixels, so damage to those costs only the backdrop."""
     if result.ct is None or not points_mm:
         return None, ""
     heights = [z for _, _, z in points_mm]
     diameter_mm = max((one.features["max_diameter_3d_mm"] for one in result.findings.lesions), default=0)
-    reach_mm = max(MIN_VIEW_MM, 1.6 * diameter_mm) / 2
+    reach_mm = _view_mm(diameter_mm) / 2
     try:
         return read_hu(result.ct, (min(heights) - reach_mm, max(heights) + reach_mm)), ""
     except RefusedInput as error:

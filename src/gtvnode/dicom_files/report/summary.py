@@ -11,14 +11,16 @@ from pydicom.uid import SecondaryCaptureImageStorage
 
 from gtvnode.dicom_files.encoding import Typed, new_uid, write_dicom
 from gtvnode.dicom_files.instance import content_time, new_instance
-from gtvnode.dicom_files.report.pictures import CANDIDATE_COLOUR, CORONAL, font, projection
+from gtvnode.dicom_files.report.canvas import font
+from gtvnode.dicom_files.report.pictures import CORONAL
+from gtvnode.dicom_files.report.projections import CANDIDATE_COLOUR, projection
 from gtvnode.dicom_files.report.study import describe_study
 from gtvnode.dicom_files.result import NOTICE, Result, flag_text, lesion_text
 from gtvnode.dicom_files.series import Series
 
-WIDTH, MIN_HEIGHT, MARGIN, LINE = 1200, 800, 20, 25
-PICTURE_BOX = (480, MIN_HEIGHT - 2 * MARGIN)
-LINE_CHARACTERS = 68
+WIDTH, MIN_HEIGHT, MARGIN, LINE = 1480, 800, 20, 25
+PICTURE_BOX = (720, MIN_HEIGHT - 2 * MARGIN)
+LINE_CHARACTERS = 72
 MAX_LINES = 150
 _WHITE, _GREY, _AMBER = "#FFFFFF", "#B8C0CC", "#FFC857"
 
@@ -37,7 +39,8 @@ def write_summary(result: Result, path: Path) -> Path:
         for one in result.findings.candidates
     ]
     paragraphs += [(flag_text(flag), _AMBER) for flag in result.all_flags] or [("No flags.", _GREY)]
-    return _write(path, result.pet, title, paragraphs, projection(result.suv.image, CORONAL, result))
+    mip = projection(result, CORONAL, result.suv.image, result.findings.labels)
+    return _write(path, result.pet, title, paragraphs, mip)
 
 
 def write_refusal(series: Series, reason: str, folder: Path) -> Path:
