@@ -19,4 +19,6 @@ lint: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+# nnU-Net judges the model import. Its full dependencies would replace torch, for networks no test uses.
+	$(BIN)/pip install --quiet --no-deps nnunetv2==2.8.1 dynamic-network-architectures==0.4.4
 	touch $@

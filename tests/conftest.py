@@ -62,3 +62,22 @@ def gtvnode():
         return done
 
     return run
+
+
+@pytest.fixture(scope="session")
+def validate_sr(system_program):
+    """What PixelMed's DicomSRValidator says of a file.
+
+    Its own stylesheets are larger than Java allows by default, so that one process gets no XPath limits.
+    """
+    limits = " ".join(f"-Djdk.xml.xpath{name}Limit=0" for name in ("TotalOp", "ExprOp", "ExprGrp"))
+
+    def run(path):
+        command, environment = (
+            [system_program("DicomSRValidator"), path],
+            os.environ | {"JAVA_TOOL_OPTIONS": limits},
+        )
+        done = subprocess.run(command, capture_output=True, text=True, env=environment)
+        return done.stdout + done.stderr
+
+    return run

@@ -1,3 +1,144 @@
+"""`gtvnode model`: the models that a node has, and which one it serves."""
+
+import getpass
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
-app = typer.Typer()
+from gtvnode.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile, open_store
+from gtvnode.cli.output import print_json, print_table
+from gtvnode.errors import RefusedInput
+
+app = typer.Typer(help="List, inspect, promote, roll back and import models.", no_args_is_help=True)
+
+Model = Annotated[str, typer.Argument(metavar="NAME_OR_DIR")]
+OptionalConfig = Annotated[
+    Path | None,
+    typer.Option(
+        "--config", envvar="GTVNODE_CONFIG", metavar="FILE", help="The node whose models are meant."
+    ),
+]
+
+
+def _data_dir(config: Path | None) -> Path | None:
+    from gtvnode.config.settings import load_settings
+
+    return load_settings(config or DEFAULT_CONFIG).data_dir if config or DEFAULT_CONFIG.exists() else None
+
+
+def resolve_model(model: str | None, config: Path | None) -> Path:
+    from gtvnode.storage.model_registry import find_model
+
+    return find_model(model, _data_dir(config))
+
+
+@app.command("list")
+def list_command(config: OptionalConfig = None, as_json: AsJson = False) -> None:
+    """List the shipped model, the candidates and the active model."""
+    from gtvnode.storage.model_registry import known_models
+
+    entries = known_models(_data_dir(config))
+    if as_json:
+        print_json([entry.card.model_dump(mode="json") | {"active": entry.active} for entry in entries])
+        return
+    rows = [
+        (
+            e.name,
+            "active" if e.active else "candidate",
+            e.card.created.date(),
+            e.card.checksum[:12],
+            e.card.training_data,
+        )
+        for e in entries
+    ]
+    print_table(("NAME", "STATE", "CREATED", "CHECKSUM", "TRAINED ON"), *rows)
+
+
+@app.command()
+def show(
+    model: Annotated[str | None, typer.Argument(metavar="NAME_OR_DIR", show_default="the active one")] = None,
+    config: OptionalConfig = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a model's card."""
+    from gtvnode.engine.model_card import read_card
+
+    card = read_card(resolve_model(model, config)).model_dump(mode="json")
+    if as_json:
+        print_json(card)
+        return
+    rows = []
+    for key, value in card.items():
+        parts = value.items() if isinstance(value, dict) else [("", value)]
+        rows += [(f"{key} {name}".replace("_", " "), part) for name, part in parts if part is not None]
+    print_table(*rows)
+
+
+@app.command()
+def promote(
+    model: Model,
+    dataset: Annotated[
+        Path | None, typer.Option(help="Cases to compare on.", show_default="the data set that trained it")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Promote even if it is worse, or untested.")] = False,
+    config: ConfigFile = DEFAULT_CONFIG,
+) -> None:
+    """Make a model the active one, unless it is worse on cases that neither model trained on."""
+    from gtvnode.cli.progress import Bars
+    from gtvnode.storage.model_registry import ModelRegistry
+    from gtvnode.trainer import promotion
+
+    store = open_store(config)
+    registry = ModelRegistry(store.settings.data_dir)
+    name, evidence = promotion.promote(registry, resolve_model(model, config), dataset, force, Bars())
+    store.audit(getpass.getuser(), "promote", f"{name}: {evidence}")
+    print(f"{name} is active from the next job on: {evidence}.")
+
+
+@app.command()
+def rollback(config: ConfigFile = DEFAULT_CONFIG) -> None:
+    """Undo the newest promotion."""
+    from gtvnode.storage.model_registry import ModelRegistry
+
+    store = open_store(config)
+    name = ModelRegistry(store.settings.data_dir).roll_back()
+    store.audit(getpass.getuser(), "rollback", name)
+    print(f"{name} is active from the next job on.")
+
+
+@app.command("import")
+def import_command(
+    source: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A trained nnU-Net v2 folder, or a gtvnode model.")
+    ],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write it here, not into the registry.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The name of an nnU-Net model.")] = None,
+    head_and_neck: Annotated[
+        bool,
+        typer.Option("--head-and-neck", help="Show nnU-Net only the located region, not the whole scan."),
+    ] = False,
+    config: ConfigFile = DEFAULT_CONFIG,
+) -> None:
+    """Add a model as a candidate."""
+    from gtvnode.engine.model_card import CARD
+    from gtvnode.storage.model_registry import ModelRegistry
+    from gtvnode.trainer.nnunet_import import import_nnunet
+
+    if out:
+        if (out / CARD).exists():
+            raise RefusedInput(f"{out} already holds a model: choose a new --out")
+        import_nnunet(source, out, name or out.resolve().name, head_and_neck)
+        print(f"Model: {out}")
+        return
+    store = open_store(config)
+    with tempfile.TemporaryDirectory() as converted:
+        if not (source / CARD).exists():
+            import_nnunet(source, Path(converted), name or "nnunet", head_and_neck)
+            source = Path(converted)
+        name = ModelRegistry(store.settings.data_dir).add(source)
+    store.audit(getpass.getuser(), "import", name)
+    print(f"{name} is a candidate. To serve it: gtvnode model promote {name} --dataset DATASET")

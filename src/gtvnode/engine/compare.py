@@ -22,12 +22,12 @@ def dice(outline: np.ndarray, reference: np.ndarray) -> float:
     """Two empty masks agree fully."""
     outline, reference = outline > 0, reference > 0
     both = np.count_nonzero(outline) + np.count_nonzero(reference)
-    return 2 * np.count_nonzero(outline & reference) / both if both else 1.0
+    return float(2 * np.count_nonzero(outline & reference) / both) if both else 1.0
 
 
 def overlap_metrics(outline: np.ndarray, reference: np.ndarray) -> dict[str, float]:
-    """As Shiri et al. report them: the false-positive rate is a share of the outline, not of the background."""
-    shared, drawn, true = (np.count_nonzero(mask) for mask in (outline & reference, outline, reference))
+    """As in Shiri et al.: the false-positive rate is a share of the outline, not of the background."""
+    shared, drawn, true = (int(np.count_nonzero(mask)) for mask in (outline & reference, outline, reference))
     return {
         "dice": dice(outline, reference),
         "jaccard": shared / (drawn + true - shared) if drawn + true else 1.0,
@@ -69,7 +69,7 @@ def surface_metrics(
 
 @dataclass(frozen=True)
 class Detection:
-    """A reference lesion is found when the outline overlaps it; a drawn one is false when it overlaps none."""
+    """A reference lesion is found if the outline overlaps it; a drawn one is false if it overlaps none."""
 
     lesions: int
     found: int

@@ -7,15 +7,29 @@ import torch
 
 from gtvnode.engine.model_card import Architecture, ModelCard, read_weights
 from gtvnode.engine.networks import NETWORKS, load_weights
-from gtvnode.errors import RefusedInput
+from gtvnode.engine.networks.planned_unet import PlannedUNet
 
 Weights = dict[str, torch.Tensor]
+_BUILDERS = NETWORKS | {"imported_nnunet": PlannedUNet}
+_BACKGROUND_LOGIT = 4.0
 
 
 def build_network(architecture: Architecture, classes: int) -> torch.nn.Module:
-    if architecture.network not in NETWORKS:
-        raise RefusedInput(f"there is no network {architecture.network!r}; choose from {', '.join(NETWORKS)}")
-    return NETWORKS[architecture.network](architecture.channels, classes, **architecture.options)
+    return _BUILDERS[architecture.network](architecture.channels, classes, **architecture.options)
+
+
+def untrained_network(architecture: Architecture, classes: int) -> torch.nn.Module:
+    """Starts out knowing that tumour is rare, which would otherwise take the first few hundred steps."""
+    network = build_network(architecture, classes)
+    *_, (last, bias) = (
+        (layer, layer.bias)
+        for layer in network.modules()
+        if isinstance(layer, torch.nn.Conv3d) and layer.bias is not None
+    )
+    with torch.no_grad():
+        last.weight.mul_(0.1)
+        bias.zero_()[0] = _BACKGROUND_LOGIT
+    return network
 
 
 def pack_members(members: list[Weights]) -> bytes:

@@ -2,9 +2,8 @@
 
 import numpy as np
 import SimpleITK as sitk
-from scipy import ndimage
 
-from gtvnode.engine.features import measure_lesions
+from gtvnode.engine.features import label_boxes, measure_lesions
 from gtvnode.engine.findings import Findings, Lesion, Point
 from gtvnode.engine.laterality import side_of
 from gtvnode.engine.volumes import Box, points_mm, to_array
@@ -23,10 +22,10 @@ def describe_lesions(
     suv: sitk.Image, labels: sitk.Image, anchor_mm: np.ndarray | None = None
 ) -> list[Lesion]:
     numbers = to_array(labels)
-    boxes = ndimage.find_objects(numbers)
+    boxes = label_boxes(labels)
     lesions = []
     for number, features in sorted(measure_lesions(suv, labels).items()):
-        box = boxes[number - 1]
+        box = boxes[number]
         points = voxel_centres_mm(labels, box, numbers[box] == number)
         lesions.append(
             Lesion(number, as_point(points.mean(axis=0)), features, side_of(suv, points, anchor_mm))

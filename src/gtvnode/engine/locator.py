@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from gtvnode.engine.flags import Flag, FlagCode
-from gtvnode.engine.networks import for_inference, load_weights, unet
+from gtvnode.engine.networks import UNet, for_inference, load_weights
 from gtvnode.engine.precision import Precision
 from gtvnode.engine.region import Location, coverage_flags
 from gtvnode.engine.volumes import (
@@ -34,12 +34,12 @@ ZONE, BRAIN, OFFSET = 0, 1, slice(2, 5)  # output channels
 
 _LARGEST_SCAN_MM = (1300, 1300, 2600)
 _AGREEMENT_MM = 20.0
-_LEAST_VOTES = 400  # one per ml; a whole head and neck casts about 5000
+_LEAST_VOTES = 1500  # one per ml; a whole head and neck casts about 6500
 _SURE_SHARE, _LEAST_SHARE = 0.75, 0.4  # of votes that agree
 
 
 def locator_network() -> torch.nn.Module:
-    return unet(3, 5, filters=(16, 24, 40, 56), norm="batch")
+    return UNet(3, 5, filters=(16, 24, 40, 56), norm="batch")
 
 
 def locator_input(suv: torch.Tensor, scanned: torch.Tensor) -> torch.Tensor:

@@ -110,9 +110,12 @@ def read_seen(folder: Path) -> set[str]:
 def write_model(folder: Path, card: ModelCard, weights: bytes, seen: set[str]) -> ModelCard:
     """Writes the card last: a folder that has one is complete."""
     card = card.model_copy(update={"checksum": hashlib.sha256(weights).hexdigest()})
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / WEIGHTS).write_bytes(weights)
-    (folder / SEEN).write_text("".join(f"{key}\n" for key in sorted(seen)))
-    with replacing(folder / CARD) as unfinished:
-        unfinished.write_text(card.model_dump_json(indent=2) + "\n")
+    contents = {
+        WEIGHTS: weights,
+        SEEN: "".join(f"{key}\n" for key in sorted(seen)).encode(),
+        CARD: card.model_dump_json(indent=2).encode() + b"\n",
+    }
+    for name, content in contents.items():
+        with replacing(folder / name) as unfinished:
+            unfinished.write_bytes(content)
     return card

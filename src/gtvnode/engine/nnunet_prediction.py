@@ -1,4 +1,4 @@
-"""Runs an imported nnU-Net model through the steps of nnU-Net's own predictor, so that the mask is the same."""
+"""Runs an imported nnU-Net model through the steps of nnU-Net's own predictor, for the same mask."""
 
 from collections.abc import Sequence
 from itertools import combinations, product

@@ -1,8 +1,19 @@
 """Where networks run, and in which number format."""
 
+import ctypes
+import platform
 from dataclasses import dataclass
 
 import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands each layer's output back to the kernel, and faults it in anew for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in ((_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 256 << 20)):
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 @dataclass(frozen=True)
@@ -16,6 +27,7 @@ class Precision:
         if torch.cuda.is_available():
             native = torch.cuda.is_bf16_supported(including_emulation=False)
             return cls(torch.device("cuda", gpu_index), torch.bfloat16 if native else torch.float16)
+        _keep_freed_memory()
         features = torch.cpu.get_capabilities()
         native = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
         return cls(torch.device("cpu"), torch.bfloat16 if native else torch.float32)

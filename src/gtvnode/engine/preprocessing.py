@@ -20,6 +20,7 @@ from gtvnode.engine.volumes import (
 from gtvnode.errors import RefusedInput
 
 _CHANNELS = {"anatomical": 6, "suv": 2, "scaled": 1}
+_COLDEST_RATIO = 0.25  # low enough for a cyst to stand out from muscle
 _AIR_HU = -1000
 _SOFT_TISSUE_HU = 200
 _LARGEST_GRID = 100_000_000  # a whole body in a 700 mm field has 36 million voxels of 3 mm
@@ -75,15 +76,8 @@ def network_input(
         channels = [suv / 10, torch.log1p(suv)]
     else:
         height, depth, sideways = (offsets * (settings.spacing_mm / 80)).unbind(-1)
-        ratio = suv / tissue_suv
-        channels = [
-            ratio / 10,
-            torch.log1p(ratio),
-            torch.log1p(mirrored / tissue_suv),
-            height,
-            depth,
-            sideways.abs(),
-        ]
+        logarithms = [torch.log(values / tissue_suv + _COLDEST_RATIO) for values in (suv, mirrored)]
+        channels = [suv / (10 * tissue_suv), *logarithms, height, depth, sideways.abs()]
     if settings.ct:
         channels.append(((volumes[1] + _AIR_HU) / _SOFT_TISSUE_HU).clamp(-1, 1))
     return torch.stack(channels)

@@ -5,18 +5,17 @@ import SimpleITK as sitk
 
 from gtvnode.engine.volumes import to_array
 
-_AIR_SHARE = 0.35
+_AIR_SUV, _AIR_SHARE = 0.15, 0.35
 
 
 def tissue_suv(suv: np.ndarray) -> float:
-    """The median of the body's voxels. The limit to air follows that median, so SUV's scale is immaterial."""
+    """The median of the body's voxels. The limit to air follows it, which leaves out the skin's blur."""
     values = np.sort(suv[::2, ::2, ::2], axis=None)
-    values = values[values > 0]
+    values = values[values > _AIR_SUV]
     if not len(values):
         return 1.0
-    # Starting well inside the body keeps a wide field of faint air from taking over.
-    median = values[int(0.93 * (len(values) - 1))]
-    for _ in range(12):
+    median = values[len(values) // 2]
+    for _ in range(3):
         body = values[np.searchsorted(values, _AIR_SHARE * median) :]
         median = body[len(body) // 2]
     return float(median)

@@ -3,12 +3,13 @@
 A folder that another tool made has no such records, and is read all the same.
 """
 
-import fcntl
+import glob
 import hashlib
 import hmac
 import json
 import os
 import secrets
+import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,11 +21,12 @@ from typing import Any
 import numpy as np
 import SimpleITK as sitk
 
-from gtvnode.engine.files import replacing
+from gtvnode.engine.files import locked, replacing
 from gtvnode.engine.volumes import copy_array, read_image, same_grid, to_array, with_geometry
 from gtvnode.errors import RefusedInput
 
 FORMAT = 1
+CACHE = "cache"
 ONE_CLASS = {"background": 0, "GTV": 1}
 PRIMARY_AND_NODES = {"background": 0, "GTVp": 1, "GTVn": 2}
 _FINGERPRINT_DIGITS = 16
@@ -163,7 +165,8 @@ class Dataset:
                     json.loads(path.read_bytes()) if path.exists() else {"split": _neediest(counts)}
                 )
                 counts[Split(self._records[name]["split"])] += 1
-        return {name: self._records[name] for name in names}
+        self._records = {name: self._records[name] for name in names}
+        return self._records
 
     def _case(self, name: str, record: dict[str, Any]) -> Case:
         images = {
@@ -185,12 +188,6 @@ class Dataset:
             path.write_text(secrets.token_hex(32))
         identity = patient_id.strip().casefold().encode()
         return hmac.new(path.read_bytes(), identity, "sha256").hexdigest()[:_FINGERPRINT_DIGITS]
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        with (self.folder / ".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
 
     def add(
         self,
@@ -215,7 +212,7 @@ class Dataset:
             raise RefusedInput(f"the mask has label {numbers.max()}, which dataset.json does not list")
         numbers = (numbers > 0 if len(self.classes) == 2 else numbers).astype(np.uint8)
 
-        with self._locked():
+        with self._changing():
             records = self._load_records()
             image, patient = fingerprint(suv), self._patient_key(patient_id) if patient_id else None
             twin = next((name for name, record in records.items() if record.get("image") == image), None)
@@ -229,22 +226,41 @@ class Dataset:
             split = (
                 kin[0]["split"] if kin else split or _neediest(Counter(r["split"] for r in records.values()))
             )
-            number = len(records) + 1
-            while (name := twin or f"case_{number:05d}") in records and not twin:
-                number += 1
+            # A number is never used twice, because reports and the feedback tables keep the names.
+            own = self._description.setdefault("gtvnode", {"format": FORMAT})
+            name = twin
+            while name is None or (name in records and not twin):
+                own["last_number"] = own.get("last_number", 0) + 1
+                name = f"case_{own['last_number']:05d}"
             record = {"split": split, "centre": centre, "patient": patient, "image": image}
             case = self._case(name, record)
 
             _write_image(case.suv_path, to_array(suv).astype(np.float32), suv)
             if case.ct_path and ct is not None:
-                on_pet = sitk.Resample(ct, suv, sitk.Transform(), sitk.sitkLinear, _AIR_HU, sitk.sitkInt16)
-                _write_image(case.ct_path, to_array(on_pet), suv)
+                on_pet = sitk.Resample(ct, suv, sitk.Transform(), sitk.sitkLinear, _AIR_HU, sitk.sitkFloat32)
+                _write_image(case.ct_path, to_array(on_pet).round().astype(np.int16), suv)
             _write_json(self.folder / "cases" / f"{name}.json", record)
             _write_image(case.labels_path, numbers, suv)  # last: the mask is what makes it a case
             self._records[name] = record
-            self._description["numTraining"] = len(records | {name: record})
-            _write_json(self.folder / "dataset.json", self._description)
         return case
+
+    def remove(self, name: str) -> None:
+        with self._changing():
+            for case in self.cases():
+                if case.name == name:
+                    record = self.folder / "cases" / f"{name}.json"
+                    for path in filter(None, (case.labels_path, case.suv_path, case.ct_path, record)):
+                        path.unlink(missing_ok=True)
+                    for cached in (self.folder / CACHE).glob(f"{glob.escape(name)}-*"):
+                        shutil.rmtree(cached)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        path = self.folder / "dataset.json"
+        with locked(self.folder):
+            self._description = json.loads(path.read_bytes())
+            yield
+            _write_json(path, self._description | {"numTraining": len(self._load_records())})
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

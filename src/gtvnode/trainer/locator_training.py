@@ -1,6 +1,5 @@
 """Trains the locator on simulated whole-body scans, cut at random heights."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from gtvnode.engine.networks import weights_of
 from gtvnode.engine.precision import Precision
 from gtvnode.engine.volumes import axes_mm, to_array
 from gtvnode.trainer.optimiser import Optimiser
+from gtvnode.trainer.progress import Progress
 from gtvnode.trainer.simulator import simulate_case
 from gtvnode.trainer.simulator.scanners import Scanner
 
@@ -68,19 +68,18 @@ def _loss(outputs: torch.Tensor, truth: torch.Tensor, scanned: torch.Tensor) -> 
     return 6 * classes + (misses * voters).sum() / (voters.sum() + 1000)
 
 
-def train_locator(out: Path, steps: int, seed: int, on_step: Callable[[int], None]) -> None:
+def train_locator(out: Path, steps: int, seed: int, progress: Progress) -> None:
     torch.manual_seed(seed)
     rng = np.random.default_rng(seed)
     precision = Precision.fastest()
     network = precision.place(locator.locator_network())
     optimiser = Optimiser(network, precision, 5e-3, steps)
     patients: list[torch.Tensor] = []
-    for step in range(steps):
+    for step in progress.track(range(steps), "Training the locator"):
         if step % _STEPS_PER_PATIENT == 0:
             patients = [*patients[-199:], _patient((seed, step // _STEPS_PER_PATIENT))]
         windows = [_window(rng, patients[index]) for index in rng.integers(len(patients), size=_BATCH)]
         batch, scanned = (torch.stack(part).to(precision.device) for part in zip(*windows, strict=True))
         outputs = precision.run(network, locator.locator_input(batch[:, 0], scanned))
         optimiser.step(_loss(outputs, batch[:, 1:], scanned), step)
-        on_step(step + 1)
     save_file(weights_of(network), out)

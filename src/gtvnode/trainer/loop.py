@@ -17,7 +17,7 @@ from gtvnode.engine.model_card import Preprocessing
 from gtvnode.engine.networks import weights_of
 from gtvnode.engine.prediction import predict
 from gtvnode.trainer.cache import CachedCase
-from gtvnode.trainer.losses import LOSSES
+from gtvnode.trainer.losses import training_loss
 from gtvnode.trainer.optimiser import Optimiser
 from gtvnode.trainer.patches import PatchSampler
 from gtvnode.trainer.processes import Processes
@@ -38,7 +38,7 @@ class Lesson:
     steps: int
     seed: tuple[int, ...]
     label_classes: tuple[int, ...]  # the network's class for each label value
-    merged: bool  # the network has several tumour classes, the labels only one
+    kinds: bool  # whether to learn primary from node
 
 
 def _validate(
@@ -67,7 +67,7 @@ def fit(
     team: Processes,
     progress: Progress,
 ) -> tuple[Weights, float | None]:
-    """The weights with the best validation Dice, and that Dice; without validation cases, the last weights."""
+    """The weights with the best validation Dice, and that Dice. Without validation, the last weights."""
     precision = team.precision
     network = precision.place(network)
     optimiser = Optimiser(network, precision, lesson.recipe.rate, lesson.steps)
@@ -90,9 +90,7 @@ def fit(
         # Seeding by step is what makes a resumed run see the same patches.
         inputs, labels = sampler.batch(np.random.default_rng((*lesson.seed, step, team.rank)))
         logits = precision.run(shared, inputs).contiguous()
-        if lesson.merged:
-            logits = torch.stack([logits[:, 0], logits[:, 1:].logsumexp(1)], 1)
-        loss = LOSSES[lesson.loss](logits, label_classes[labels])
+        loss = training_loss(lesson.loss, logits, label_classes[labels], lesson.kinds)
         optimiser.step(loss, step - 1)
         losses.append(loss.detach())
         if step % _LOG_EVERY_STEPS == 0 or step == lesson.steps:

@@ -1,10 +1,11 @@
-"""The eight losses of Shiri et al. Each takes logits (batch, class, z, y, x) and labels (batch, 1, z, y, x).
+"""The eight losses of Shiri et al. Each takes logits (batch, 2, z, y, x) and labels (batch, 1, z, y, x).
 
 Overlap is summed over the whole batch, because a single patch often holds no tumour.
 """
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from monai import losses
@@ -13,7 +14,13 @@ from torch.nn import functional
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 _SENSITIVITY_WEIGHT = 0.05
-_FOREGROUND = {"include_background": False, "to_onehot_y": True, "softmax": True, "batch": True}
+_KIND_WEIGHT = 0.1
+_FOREGROUND: dict[str, Any] = {
+    "include_background": False,
+    "to_onehot_y": True,
+    "softmax": True,
+    "batch": True,
+}
 
 
 def _cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -21,7 +28,7 @@ def _cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
 
 
 def _sensitivity_specificity(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    """Brosch et al., MICCAI 2015: the squared error inside and outside each tumour class, weighed apart."""
+    """Brosch et al., MICCAI 2015: the squared error inside and outside the tumour, weighed apart."""
     truth = torch.zeros_like(logits).scatter_(1, labels, 1)[:, 1:]
     errors = (logits.softmax(1)[:, 1:] - truth) ** 2
     voxels = (0, 2, 3, 4)
@@ -30,10 +37,8 @@ def _sensitivity_specificity(logits: torch.Tensor, labels: torch.Tensor) -> torc
 
 
 def _wasserstein(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    """Fidon et al., BrainLes 2017. Mixing up two kinds of tumour costs half as much as missing one."""
-    distances = torch.full((logits.shape[1],) * 2, 0.5, device=logits.device)
-    distances[0] = distances[:, 0] = 1
-    loss = losses.GeneralizedWassersteinDiceLoss(distances.fill_diagonal_(0))
+    """Fidon et al., BrainLes 2017. MONAI's has no batch mode, so the batch goes in as one image."""
+    loss = losses.GeneralizedWassersteinDiceLoss(1 - torch.eye(2, device=logits.device))
     return loss(logits.transpose(0, 1)[None], labels[None])
 
 
@@ -49,3 +54,16 @@ LOSSES: dict[str, Loss] = {
     "tversky": losses.TverskyLoss(alpha=0.3, beta=0.7, **_FOREGROUND),
     "wasserstein": _wasserstein,
 }
+
+
+def training_loss(name: str, logits: torch.Tensor, labels: torch.Tensor, kinds: bool) -> torch.Tensor:
+    """The named loss on tumour as a whole and, with `kinds`, cross-entropy on each tumour voxel's kind.
+
+    Kept apart, a doubt between primary and node costs nothing in the outline.
+    """
+    tumour = labels > 0
+    loss = LOSSES[name](torch.stack([logits[:, 0], logits[:, 1:].logsumexp(1)], 1), tumour.long())
+    if kinds:
+        errors = functional.cross_entropy(logits[:, 1:], labels[:, 0] - 1, ignore_index=-1, reduction="sum")
+        loss = loss + _KIND_WEIGHT * errors / (tumour.sum() + 1)
+    return loss

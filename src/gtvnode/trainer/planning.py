@@ -11,7 +11,7 @@ from gtvnode.engine.model_card import Architecture, ModelCard, Preprocessing, re
 from gtvnode.engine.networks import NETWORKS
 from gtvnode.engine.preprocessing import input_channels
 from gtvnode.errors import RefusedInput
-from gtvnode.storage.datasets import Case, Dataset, Split
+from gtvnode.storage.datasets import CACHE, Case, Dataset, Split
 from gtvnode.trainer.cache import CachedCase, cache_case
 from gtvnode.trainer.losses import LOSSES
 from gtvnode.trainer.processes import Processes
@@ -142,7 +142,7 @@ def plan(request: Request, dataset: Dataset, team: Processes, progress: Progress
     if ct and not dataset.has_ct:
         raise RefusedInput(f"the model needs a CT channel, and {dataset.folder} has none")
     recipe = replace(recipe, patch=request.patch or recipe.patch, batch=request.batch or recipe.batch)
-    root = dataset.folder / "cache"
+    root = dataset.folder / CACHE
     cached = _cache_all(cases, root, recipe, ct, finder if head_and_neck else None, team, progress)
 
     if parent:

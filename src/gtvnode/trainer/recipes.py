@@ -42,7 +42,8 @@ RECIPES = {
             placement=(0.6, 0.33),
             width=0.5,
             unet_norm="batch",
-            batch=3,
+            patch=32,
+            batch=6,
         ),
         Recipe(
             "anywhere",

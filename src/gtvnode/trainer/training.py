@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from gtvnode.engine.ensemble import build_network, load_members, pack_members
+from gtvnode.engine.ensemble import load_members, pack_members, untrained_network
 from gtvnode.engine.files import replacing
 from gtvnode.engine.model_card import CARD, ModelCard, read_card, read_seen, write_model
 from gtvnode.errors import RefusedInput
@@ -21,7 +21,7 @@ from gtvnode.trainer.processes import Processes
 from gtvnode.trainer.progress import Progress
 
 _MOST_VALIDATION_CASES = 60
-_RUN = "run.json"
+RUN = "run.json"
 
 
 def _folds(planned: Plan, count: int, seed: int) -> list[tuple[list[CachedCase], list[CachedCase]]]:
@@ -50,19 +50,20 @@ def _claim(out: Path, request: Request, planned: Plan, team: Processes) -> None:
     """Lets a run go on in `out` only if it is the very run that began there."""
     cases = "".join(f"{case.split}{cached.folder.name}" for case, cached in planned.cases)
     run = asdict(request) | {
-        "dataset": hashlib.sha256(cases.encode()).hexdigest(),
+        "dataset": str(request.dataset.resolve()),
+        "set of cases": hashlib.sha256(cases.encode()).hexdigest(),
         "start_from": planned.parent and planned.parent.checksum,
         "processes": team.size,
     }
-    if (out / _RUN).exists():
-        earlier = json.loads((out / _RUN).read_text())
+    if (out / RUN).exists():
+        earlier = json.loads((out / RUN).read_text())
         if changed := [key for key, value in run.items() if earlier.get(key) != value]:
             raise RefusedInput(f"{out} holds a run with another {' and '.join(changed)}: choose a new --out")
     elif (out / CARD).exists():
         raise RefusedInput(f"{out} already holds a model: choose a new --out")
     team.wait()
     if team.leads:
-        with replacing(out / _RUN) as unfinished:
+        with replacing(out / RUN) as unfinished:
             unfinished.write_text(json.dumps(run, indent=2) + "\n")
 
 
@@ -104,8 +105,8 @@ def train(request: Request, out: Path, team: Processes, progress: Progress) -> M
         if parent and request.start_from:
             network = load_members(request.start_from, parent)[fold % parent.members]
         else:
-            network = build_network(planned.architecture, len(planned.classes))
-        merged = len(planned.classes) > len(set(planned.classes))
+            network = untrained_network(planned.architecture, len(planned.classes))
+        kinds = len(set(planned.classes)) > 2
         lesson = Lesson(
             recipe,
             planned.settings,
@@ -113,7 +114,7 @@ def train(request: Request, out: Path, team: Processes, progress: Progress) -> M
             request.steps,
             (request.seed, fold),
             planned.label_classes,
-            merged,
+            kinds,
         )
         weights, score = fit(network, lesson, training, validation, out / f"fold_{fold}", team, progress)
         if not all(tensor.isfinite().all() for tensor in weights.values()):

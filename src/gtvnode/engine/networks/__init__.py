@@ -1,7 +1,6 @@
 """The segmentation networks. Each maps (batch, channel, z, y, x) to logits of the same size."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from monai.networks.nets import DynUNet
@@ -14,42 +13,32 @@ from gtvnode.engine.precision import Precision
 
 
 class UNet(DynUNet):
-    """MONAI's nnU-Net, for inputs of any size."""
+    """nnU-Net (Isensee et al., Nature Methods 2021;18:203), as it is planned for a 40-voxel patch."""
+
+    def __init__(
+        self,
+        channels: int,
+        classes: int,
+        width: float = 1,
+        filters: Sequence[int] = (32, 64, 128, 256),
+        norm: str = "instance",
+    ) -> None:
+        halvings = [2] * (len(filters) - 1)
+        widths = [round(count * width) for count in filters]
+        kernels = [3] * len(filters)
+        super().__init__(
+            3, channels, classes, kernels, [1, *halvings], halvings, widths, None, (norm, {"affine": True})
+        )
+        self._multiple = 2 ** len(halvings)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        size = x.shape[2:]
-        multiples = torch.tensor(self.strides).reshape(len(self.strides), -1).prod(0).expand(3).tolist()
-        padding = [pad for n, m in zip(size[::-1], multiples[::-1], strict=True) for pad in (0, -n % m)]
-        logits = super().forward(nn.functional.pad(x, padding) if any(padding) else x)
-        return logits[..., : size[0], : size[1], : size[2]]
+        depth, height, width = x.shape[2:]
+        padding = [pad for size in (width, height, depth) for pad in (0, -size % self._multiple)]
+        logits = self.output_block(self.skip_layers(nn.functional.pad(x, padding) if any(padding) else x))
+        return logits[..., :depth, :height, :width]
 
 
-def unet(
-    channels: int,
-    classes: int,
-    width: float = 1,
-    filters: Sequence[int] = (32, 64, 128, 256),
-    norm: str = "instance",
-    kernels: Sequence[Any] | None = None,
-    strides: Sequence[Any] | None = None,
-    upsampling_bias: bool = False,
-) -> nn.Module:
-    """Isensee et al., Nature Methods 2021;18:203. The defaults are what it plans for a 40-voxel patch."""
-    strides = strides or [1] + [2] * (len(filters) - 1)
-    return UNet(
-        3,
-        channels,
-        classes,
-        kernel_size=kernels or [3] * len(filters),
-        strides=strides,
-        upsample_kernel_size=strides[1:],
-        filters=[round(count * width) for count in filters],
-        norm_name=(norm, {"affine": True}),
-        trans_bias=upsampling_bias,
-    )
-
-
-NETWORKS: dict[str, Callable[..., nn.Module]] = {"resnet": HighResNet, "densevnet": DenseVNet, "nnunet": unet}
+NETWORKS: dict[str, Callable[..., nn.Module]] = {"resnet": HighResNet, "densevnet": DenseVNet, "nnunet": UNet}
 
 
 def weights_of(network: nn.Module) -> dict[str, torch.Tensor]:

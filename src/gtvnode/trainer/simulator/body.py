@@ -67,10 +67,10 @@ def outline(rng: np.random.Generator, build: Build) -> Iterator[Shape]:
         shoulder = (side * 160, 8, -190 + lift)
         if build.arms_up:
             elbow = (side * rng.uniform(125, 210), rng.uniform(-80, 20), rng.uniform(60, 120))
-            hand = (side * 30, rng.uniform(-30, 40), 230.0)
+            hand = (side * 30.0, rng.uniform(-30, 40), 230.0)
         else:
             elbow = (side * (165 * girth + 40), 20, -480)
-            hand = (side * rng.uniform(90, 220), -70, -740.0)
+            hand = (side * rng.uniform(90, 220), -70.0, -740.0)
         knee = (side * stance, -10, -1170)
         for start, end, radius in (
             (shoulder, elbow, 48),

@@ -44,17 +44,21 @@ def _depth_mm(shape: Shape, offsets: list[np.ndarray], rng: np.random.Generator)
     return (surface - reach) * reach / slope
 
 
-def paint(shapes: list[Shape], build: Build, grid: sitk.Image, seed: int, *, density: bool) -> Painting:
-    """Paints the outline, then the other shapes over each other in order: HU if `density`, else SUV."""
+def paint(
+    shapes: list[Shape], build: Build, grid: sitk.Image, seed: int, *, density: bool, margin_mm: float = 0
+) -> Painting:
+    """Paints the outline, then the other shapes over each other in order: HU if `density`, else SUV.
+
+    The labels reach `margin_mm` beyond each tumour.
+    """
     axes = axes_mm(grid)
     edge_mm = float(np.mean(grid.GetSpacing()))
     size = grid.GetSize()[::-1]
 
     def locate(shape: Shape) -> tuple[Box, list[np.ndarray]]:
         centre = np.asarray(shape.centre_mm)
-        reach = (
-            np.linalg.norm(shape.axes * shape.radii_mm, axis=1) * (1 + 2.5 * shape.roughness) + edge_mm / 2
-        )
+        reach = np.linalg.norm(shape.axes * shape.radii_mm, axis=1) * (1 + 2.5 * shape.roughness)
+        reach += max(edge_mm / 2, margin_mm * (shape.role in LABELS))
         z, y, x = box = box_around(grid, centre - reach, centre + reach)
         cut = (axes[0][:, :, x], axes[1][:, y], axes[2][z])
         return box, [axis - middle for axis, middle in zip(cut, centre.tolist(), strict=True)]
@@ -66,9 +70,8 @@ def paint(shapes: list[Shape], build: Build, grid: sitk.Image, seed: int, *, den
     for shape in shapes:
         if shape.role is Role.OUTLINE:
             box, offsets = locate(shape)
-            np.maximum(
-                body_depth[box], _depth_mm(shape, offsets, np.random.default_rng(seed)), body_depth[box]
-            )
+            depth = _depth_mm(shape, offsets, np.random.default_rng(seed))
+            np.maximum(body_depth[box], depth, out=body_depth[box])
     body = share(body_depth)
     air, skin, fat, muscle = (
         (AIR_HU, SOFT_HU, FAT_HU, SOFT_HU)
@@ -78,7 +81,8 @@ def paint(shapes: list[Shape], build: Build, grid: sitk.Image, seed: int, *, den
     values = skin + (fat - skin) * share(body_depth - _SKIN_MM)
     values += (muscle - fat) * share(body_depth - _SKIN_MM - build.fat_mm)
 
-    brain, labels = np.zeros(size, np.float32), np.zeros(size, np.uint8)
+    brain, tumour = np.zeros((2, *size), np.float32)
+    labels = np.zeros(size, np.uint8)
     for index, shape in enumerate(shapes):
         if shape.role is Role.OUTLINE:
             continue
@@ -92,15 +96,17 @@ def paint(shapes: list[Shape], build: Build, grid: sitk.Image, seed: int, *, den
         if shape.mottle and not density:
             value = value * np.exp(shape.mottle * _ripple(rng, offsets, shape.grain_mm))
         if shape.role is Role.BRAIN:
-            np.maximum(brain[box], cover, brain[box])
+            np.maximum(brain[box], cover, out=brain[box])
         elif shape.role is Role.NECROSIS:
-            cover *= labels[box] > 0
+            cover *= tumour[box]
         else:
             cover *= 1 - brain[box]
         if shape.role in LABELS:
             if not density:
                 inwards = np.clip(depth / (0.6 * float(np.min(shape.radii_mm))), 0, 1)
                 value = np.maximum(value * (shape.rim_share + (1 - shape.rim_share) * inwards), values[box])
-            labels[box][(cover * body[box] > 0.5) & (labels[box] == 0)] = LABELS[shape.role]
+            outlined = (depth > -margin_mm) & (body[box] - brain[box] > 0.5) & (tumour[box] < 0.5)
+            labels[box][outlined] = LABELS[shape.role]
+            np.maximum(tumour[box], cover, out=tumour[box])
         values[box] += cover * (value - values[box])
     return Painting(air + body * (values - air), body, brain, labels)

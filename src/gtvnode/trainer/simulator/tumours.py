@@ -7,6 +7,8 @@ import numpy as np
 
 from gtvnode.trainer.simulator.shapes import Role, Shape, around, turned
 
+_FAINTEST_SUV = 3.8
+
 # Each: the share of patients, the centre on the left side, its scatter, and the median radius.
 _PRIMARY_SITES = {
     "nasopharynx": (0.12, (9, -35, 8), (5, 4, 5), 14),
@@ -47,6 +49,8 @@ def node_position(rng: np.random.Generator, side: int) -> np.ndarray:
 
 
 def _mass(rng: np.random.Generator, centre: np.ndarray, radius: float, suv: float, role: Role) -> Shape:
+    # Blur dims a small mass, and nobody would outline what then sinks into the background.
+    suv = max(suv, _FAINTEST_SUV * (1 + (4.6 / radius) ** 3))
     return Shape(
         centre,
         radius * np.exp(rng.normal((-0.08, -0.05, 0.16), 0.15)),
@@ -84,18 +88,18 @@ def _primary(rng: np.random.Generator, side: int, suv: float) -> Iterator[Shape]
 
 
 def _node(rng: np.random.Generator, side: int, suv: float, median_radius: float) -> Iterator[Shape]:
-    radius = around(rng, median_radius, 0.38, 4, 24)
+    radius = around(rng, median_radius, 0.42, 4, 27)
     # A large node grows outwards: the spine and the airway are in the way.
     centre = node_position(rng, side) + np.array((side * 0.6 * max(radius - 8, 0), 0, 0))
     mass = _mass(rng, centre, radius, suv, Role.NODE)
-    if radius > 11 and rng.random() < 0.2:
+    if radius > 11 and rng.random() < radius / 70:
         # A cyst: cold fluid in a faint wall, with solid tumour on part of it.
-        cyst = replace(mass, suv=around(rng, 2.0, 0.25), rim_share=1, roughness=0.03)
+        cyst = replace(mass, suv=around(rng, 1.9, 0.3), rim_share=1, roughness=0.03)
         yield cyst
-        yield _necrosis(rng, cyst, 1 - rng.uniform(2, 3.5) / radius, rng.uniform(0.15, 0.6))
+        yield _necrosis(rng, cyst, 1 - rng.uniform(2, 3.5) / radius, rng.uniform(0.05, 0.45))
         direction = rng.normal(size=3)
         solid = centre + direction / np.linalg.norm(direction) * radius * 0.85
-        yield _mass(rng, solid, radius * rng.uniform(0.45, 0.75), suv, Role.NODE)
+        yield _mass(rng, solid, radius * rng.uniform(0.45, 0.7), suv, Role.NODE)
         return
     yield mass
     if radius > 9.5 and rng.random() < 0.35:
@@ -113,4 +117,4 @@ def disease(rng: np.random.Generator) -> Iterator[Shape]:
     if unknown_primary or rng.random() < 0.75:
         for index in range(min(rng.geometric(0.36), 10)):
             node_side = side if index == 0 or rng.random() < 0.68 else -side
-            yield from _node(rng, node_side, around(rng, 0.75 * suv, 0.35, 3.6, 30), 7.5 if index else 11)
+            yield from _node(rng, node_side, around(rng, 0.8 * suv, 0.35, high=30), 7.5 if index else 11)

@@ -1,0 +1,1 @@
+"""Scores models and thresholds against reference masks, and reports the result."""

@@ -1,0 +1,106 @@
+"""The ways to outline a scene that get compared: models, fixed thresholds and votes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import SimpleITK as sitk
+from scipy import ndimage
+
+from gtvnode.engine.files import replacing
+from gtvnode.engine.segmenter import Segmenter
+from gtvnode.engine.tissue import tissue_suv
+from gtvnode.engine.volumes import box_around, copy_array, crop, resample_like, to_array
+from gtvnode.errors import RefusedInput
+from gtvnode.trainer.evaluation.protocols import Scene
+
+_BRAIN_EDGE = 0.05  # a low probability, so that the mask covers the brain's blur too
+
+
+@dataclass(frozen=True)
+class Outline:
+    mask: np.ndarray
+    flags: tuple[str, ...] = ()
+    refused: bool = False
+
+
+Method = Callable[[Scene], Outline]
+
+
+def model_method(segmenter: Segmenter) -> Method:
+    def outline(scene: Scene) -> Outline:
+        try:
+            findings = segmenter.find(scene.suv, scene.ct, scene.cube_mm)
+        except RefusedInput:
+            return Outline(np.zeros_like(scene.reference), refused=True)
+        return Outline(to_array(findings.labels)[scene.box] > 0, tuple(flag.code for flag in findings.flags))
+
+    return outline
+
+
+def _threshold(level: Callable[[np.ndarray], float]) -> Method:
+    """Thresholds get the same help as a model: the located region, without the brain."""
+
+    def outline(scene: Scene) -> Outline:
+        part = crop(scene.suv, scene.box)
+        suv = copy_array(part)
+        if scene.location:
+            box = box_around(part, *scene.location.box_mm)
+            allowed = np.zeros(suv.shape, bool)
+            if allowed[box].size:
+                brain = copy_array(resample_like(scene.location.brain, crop(part, box))) > _BRAIN_EDGE
+                allowed[box] = ~ndimage.binary_dilation(brain)
+            suv *= allowed
+        return Outline(suv > level(suv))
+
+    return outline
+
+
+THRESHOLDS = {
+    "40% of maximum": _threshold(lambda suv: 0.4 * suv.max()),
+    "50% of maximum": _threshold(lambda suv: 0.5 * suv.max()),
+    "SUV 2.5": _threshold(lambda suv: 2.5),
+    "SUV 4": _threshold(lambda suv: 4),
+    "4 × tissue median": _threshold(lambda suv: 4 * tissue_suv(suv)),
+}
+
+
+@dataclass(frozen=True)
+class OutlineStore:
+    """One method's masks on disk, for votes and pictures."""
+
+    folder: Path
+
+    def _path(self, scene: Scene) -> Path:
+        return self.folder / scene.protocol / f"{scene.case.name}.npz"
+
+    def recording(self, method: Method) -> Method:
+        def outline(scene: Scene) -> Outline:
+            drawn = method(scene)
+            with replacing(self._path(scene)) as unfinished:
+                np.savez_compressed(unfinished, mask=drawn.mask)
+            return drawn
+
+        return outline
+
+    def mask(self, scene: Scene) -> np.ndarray:
+        with np.load(self._path(scene)) as stored:
+            return stored["mask"]
+
+
+def majority(masks: Sequence[np.ndarray]) -> np.ndarray:
+    return np.mean(masks, axis=0) > 0.5
+
+
+def staple(masks: Sequence[np.ndarray]) -> np.ndarray:
+    """Warfield et al. 2004, on the masks' box: its prior depends on how much background it sees."""
+    agreed = np.zeros_like(masks[0])
+    for box in ndimage.find_objects(np.any(masks, axis=0).view(np.uint8)):
+        raters = [sitk.GetImageFromArray(np.pad(mask[box], 1).view(np.uint8)) for mask in masks]
+        agreed[box] = copy_array(sitk.STAPLE(raters))[1:-1, 1:-1, 1:-1] > 0.5
+    return agreed
+
+
+def vote(rule: Callable[[Sequence[np.ndarray]], np.ndarray], voters: Sequence[OutlineStore]) -> Method:
+    return lambda scene: Outline(rule([voter.mask(scene) for voter in voters]))

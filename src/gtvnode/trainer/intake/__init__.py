@@ -1,0 +1,1 @@
+"""Brings a site's own scans and contours into a data set, and checks them."""

@@ -1,0 +1,104 @@
+"""Pairs each DICOM PET with the structure set or segmentation of its patient."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pydicom
+import SimpleITK as sitk
+
+from gtvnode.dicom_files.elements import NotDicom
+from gtvnode.dicom_files.header import Header, read_header
+from gtvnode.dicom_files.masks import matches, read_masks
+from gtvnode.dicom_files.pixels import read_hu
+from gtvnode.dicom_files.rasterise import Mask
+from gtvnode.dicom_files.selection import choose_pets, match_ct
+from gtvnode.dicom_files.series import Series, group_series
+from gtvnode.dicom_files.suv import read_suv
+from gtvnode.engine.volumes import to_array, with_geometry
+from gtvnode.errors import RefusedInput
+from gtvnode.trainer.intake.offers import Offer, Scan
+from gtvnode.trainer.progress import Progress
+
+_DEFAULT_ROIS = ("GTV*",)
+
+
+def _refuse(reason: str, _with_ct: bool) -> Scan:
+    raise RefusedInput(reason)
+
+
+def _approved(path: Path) -> bool:
+    """Refuses contours that nobody has checked: a model that learns from itself learns its own mistakes."""
+    tags = ["ApprovalStatus", "Manufacturer", "StructureSetROISequence", "SegmentSequence"]
+    found = pydicom.dcmread(path, force=True, specific_tags=tags)
+    status = found.get("ApprovalStatus")
+    methods = {roi.get("ROIGenerationAlgorithm") for roi in found.get("StructureSetROISequence", ())}
+    methods |= {segment.get("SegmentAlgorithmType") for segment in found.get("SegmentSequence", ())}
+    if status == "REJECTED":
+        raise RefusedInput("it was rejected")
+    if status != "APPROVED" and found.get("Manufacturer") == "gtvnode" and methods == {"AUTOMATIC"}:
+        raise RefusedInput("it is gtvnode's own unapproved result")
+    return status == "APPROVED"
+
+
+def _contours(pet: Series, suv: sitk.Image, series: list[Series], patterns: Sequence[str]) -> list[Mask]:
+    files = [header.path for one in series if one.modality in ("RTSTRUCT", "SEG") for header in one.headers]
+    usable, reasons = [], []
+    for path in files:
+        try:
+            masks = read_masks(path, suv, pet, patterns, series)
+            usable.append((_approved(path), masks))
+        except RefusedInput as refusal:
+            reasons.append(f"{path.name}: {refusal}")
+    if not usable:
+        raise RefusedInput("; ".join(reasons) or "the patient has no RTSTRUCT or SEG")
+    best = [masks for approved, masks in usable if approved] or [masks for _, masks in usable]
+    if len(best) > 1:
+        raise RefusedInput(
+            f"{len(best)} sets of contours fit this PET: leave only the right one in the folder"
+        )
+    return best[0]
+
+
+def _load(
+    pet: Series, series: list[Series], rois: Sequence[str], nodes: Sequence[str], with_ct: bool
+) -> Scan:
+    suv = read_suv(pet).image
+    masks = _contours(pet, suv, series, [*(rois or _DEFAULT_ROIS), *nodes])
+    labels = np.zeros(to_array(suv).shape, np.uint8)
+    for mask in sorted(masks, key=lambda mask: matches(mask.name, nodes)):
+        labels[mask.box][mask.inside] = 2 if matches(mask.name, nodes) else 1
+    ct = match_ct(pet, series) if with_ct else None
+    return Scan(suv, with_geometry(labels, suv), read_hu(ct, pet.z_range_mm) if ct else None)
+
+
+def dicom_offers(
+    paths: list[Path], rois: Sequence[str], nodes: Sequence[str], progress: Progress
+) -> list[Offer]:
+    offers = []
+    patients: dict[object, list[Header]] = defaultdict(list)
+    for path in progress.track(paths, "Reading headers"):
+        try:
+            header = read_header(path)
+            patients[header.patient].append(header)
+        except NotDicom:
+            pass
+        except RefusedInput as refusal:
+            if path.name.upper() != "DICOMDIR":
+                offers.append(Offer(str(path), "", partial(_refuse, str(refusal))))
+    for headers in patients.values():
+        series, patient = group_series(headers), headers[0].patient_id
+        pets = choose_pets(series)
+        for pet in pets:
+            load = partial(_load, pet, series, rois, nodes)
+            offers.append(
+                Offer(f"{pet.first.path.parent} ({pet.label})", patient, load, separates_nodes=bool(nodes))
+            )
+        if not pets:
+            reason = (
+                "; ".join(f"{one.label}: {one.unusable}" for one in series if one.is_pet) or "there is no PET"
+            )
+            offers.append(Offer(str(headers[0].path.parent), patient, partial(_refuse, reason)))
+    return offers

@@ -1,0 +1,24 @@
+"""What each kind of source hands to `dataset add`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import SimpleITK as sitk
+
+
+@dataclass(frozen=True)
+class Scan:
+    suv: sitk.Image
+    labels: sitk.Image  # on the PET's grid
+    ct: sitk.Image | None
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A possible case. Nothing is read until `load`, which takes whether the CT is wanted, or refuses."""
+
+    source: str  # a path, for the user to find it by
+    patient: str
+    load: Callable[[bool], Scan]
+    centre: str = ""
+    separates_nodes: bool = False  # label 1 is the primary and 2 the nodes

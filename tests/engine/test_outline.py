@@ -1,0 +1,97 @@
+"""From probabilities to lesions, sides and flags, on scenes drawn by hand."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from gtvnode.engine import doubts
+from gtvnode.engine.flags import FlagCode
+from gtvnode.engine.lesions import describe_lesions, describe_mask, voxel_centres_mm
+from gtvnode.engine.outline import Probabilities, number_foci, split
+from gtvnode.engine.region import Location
+from gtvnode.engine.tissue import tissue_suv
+from gtvnode.engine.volumes import axes_mm, extent_mm, upright_grid, with_geometry
+
+MIDLINE_MM = 40  # the patient lies off centre
+GRID = upright_grid((MIDLINE_MM - 90, -90, -60), 3, (61, 61, 41))
+X, Y, Z = np.broadcast_arrays(*axes_mm(GRID))
+NECK = np.hypot(X - MIDLINE_MM, Y) < 70
+
+
+def ball(x, radius_mm, y=0, z=0):
+    return ((X - MIDLINE_MM - x) ** 2 + (Y - y) ** 2 + (Z - z) ** 2 < radius_mm**2).astype(np.float32)
+
+
+def scene(tumour, suv=None, node=None):
+    suv = with_geometry((NECK + (10 * (tumour > 0) if suv is None else suv)).astype(np.float32), GRID)
+    return Probabilities(suv, (), tumour, node, np.zeros_like(tumour), np.array(extent_mm(GRID)))
+
+
+def flags_of(found):
+    (focus,), _ = split(found)
+    numbers = number_foci([focus], found.tumour.shape)
+    (lesion,) = describe_lesions(found.suv, with_geometry(numbers, GRID))
+    points = voxel_centres_mm(found.suv, focus.box, focus.inside)
+    return [
+        f.code
+        for f in (*doubts.lesion_flags(found, focus, lesion, numbers > 0), *doubts.edge_flags(found, points))
+    ]
+
+
+def test_a_primary_is_parted_from_the_node_it_touches_and_comes_first():
+    primary, node, unclear = ball(0, 12), ball(25, 15), ball(-45, 8)
+    tumour = np.maximum.reduce([primary, node, unclear])
+    lesions, _ = split(scene(tumour, node=node + 0.5 * unclear))
+    assert [focus.kind for focus in lesions] == ["primary", "node", None]
+    assert lesions[1].inside.sum() == pytest.approx(node.sum(), rel=0.05)
+    assert (number_foci(lesions, tumour.shape) > 0).sum() == tumour.sum()
+
+
+def test_a_doubtful_focus_is_a_candidate_and_no_lesion():
+    lesions, candidates = split(scene(ball(0, 10) + 0.3 * ball(40, 8) + 0.05 * ball(-40, 8)))
+    assert [focus.confidence for focus in (*lesions, *candidates)] == pytest.approx([1, 0.3])
+
+
+@pytest.mark.parametrize(("x", "side"), [(35, "left"), (-20, "right"), (2, "midline")])
+def test_the_side_follows_the_body_not_the_scanner(x, side):
+    labels = with_geometry(ball(x, 10).astype(np.uint8), GRID)
+    assert describe_mask(scene(ball(x, 10)).suv, labels).lesions[0].side == side
+
+
+def test_a_crop_without_the_bodys_outline_has_no_side():
+    suv, labels = scene(ball(20, 10)).suv, with_geometry(ball(20, 10).astype(np.uint8), GRID)
+    assert describe_mask(suv[20:45], labels[20:45]).lesions[0].side is None
+
+
+def test_each_doubt_raises_its_own_flag_and_a_clear_lesion_none():
+    clear = ball(0, 14)
+    star = np.maximum.reduce(
+        [(np.hypot(a, b) < 4) & (abs(c) < 40) for a, b, c in ((Y, Z, X - MIDLINE_MM), (X - MIDLINE_MM, Z, Y))]
+    )
+    brain = Location(np.zeros(3), with_geometry((Z > 14).astype(np.float32), GRID), ())
+    scenes = {
+        FlagCode.LOW_CONFIDENCE: scene(0.8 * clear),
+        FlagCode.LOW_UPTAKE: scene(clear, 2.5 * clear),
+        FlagCode.HOT_BACKGROUND: scene(clear, 2 * clear + 8 * ball(0, 40)),
+        FlagCode.IRREGULAR_SHAPE: scene(star.astype(np.float32)),
+        FlagCode.DISAGREEMENT: replace(scene(clear), dissent=0.5 * clear),
+        FlagCode.TOUCHES_BRAIN: replace(scene(clear), location=brain),
+        FlagCode.TOUCHES_EDGE: scene(ball(0, 14, z=-50)),
+    }
+    assert flags_of(scene(clear)) == []
+    assert {code: flags_of(found) for code, found in scenes.items()} == {code: [code] for code in scenes}
+
+
+def test_a_scan_unlike_the_training_data_is_flagged():
+    found = replace(scene(ball(0, 0)), traits={"tissue_suv": 4.0, "voxel_mm": 3.0})
+    flags = list(doubts.case_flags(found, [], [], {"tissue_suv": (0.5, 1.5), "voxel_mm": (2, 5)}))
+    assert [flag.code for flag in flags] == ["unfamiliar_input", "no_lesion"] and "tissue SUV is 4" in flags[
+        0
+    ].message
+
+
+def test_tissue_uptake_ignores_both_air_and_a_large_brain():
+    suv = np.full((40, 40, 40), 0.02, np.float32)
+    suv[:, 10:30, 10:30], suv[26:, 10:30, 10:30] = 0.8, 9
+    assert tissue_suv(suv) == pytest.approx(0.8)
