@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+from pydantic import Field, PositiveInt, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from gtvnode.config.console import AlertSettings, ConsoleSettings, FeedbackSettings
@@ -16,6 +16,8 @@ from gtvnode.errors import RefusedInput
 
 EXAMPLE = Path(__file__).with_name("example.toml")
 
+Seconds = Annotated[float, Field(gt=0, le=10**6)]
+
 
 class ListenerSettings(Section):
     ae_title: AeTitle = "GTVNODE"
@@ -25,15 +27,15 @@ class ListenerSettings(Section):
 
 
 class AssemblySettings(Section):
-    quiet_s: PositiveFloat = 30  # silence after which a series that cannot be proven whole goes on
-    ct_wait_s: PositiveFloat = 60  # for a CT of which nothing has come
-    give_up_s: PositiveFloat = 300  # silence after which a PET with a gap, or a lone CT, is refused
+    quiet_s: Seconds = 30  # silence after which a series that cannot be proven whole goes on
+    ct_wait_s: Seconds = 60  # for a CT of which nothing has come
+    give_up_s: Seconds = 300  # silence after which a PET with a gap, or a lone CT, is refused
 
 
 class WorkerSettings(Section):
     attempts: PositiveInt = 3
-    timeout_s: PositiveFloat = 600  # an engine that takes longer over one step has hung
-    lease_s: PositiveFloat = 60  # a worker that is silent for longer has died
+    timeout_s: Seconds = 600  # an engine that takes longer over one step has hung
+    lease_s: Seconds = 60  # a worker that is silent for longer has died
 
 
 class Limits(Section):
@@ -45,7 +47,7 @@ class Limits(Section):
 
 
 class RetentionSettings(Section):
-    images_days: PositiveFloat = 30
+    images_days: Annotated[float, Field(gt=0, le=36500)] = 30
 
 
 class Settings(Section):

@@ -78,10 +78,20 @@ def associated(
         raise Unreachable(f"cannot reach {address_of(peer)}: {logs.describe(error)}") from None
     if not (association.is_established or association.rejected_contexts):
         raise Unreachable(_why_not(settings, peer, association))
+    _leave_responses_to_the_caller(association)
     try:
         yield association
     finally:
         association.release()
+
+
+def _leave_responses_to_the_caller(association: Any) -> None:
+    """pynetdicom 3.0's background thread can miss the signal to pause, then take a response and drop it.
+
+    That thread alone asks without blocking, and has no use for messages here: N-EVENT-REPORT bypasses it.
+    """
+    take = association.dimse.get_msg
+    association.dimse.get_msg = lambda block=False: take(block=True) if block else (None, None)
 
 
 def _socket_of(event: evt.Event) -> Any:

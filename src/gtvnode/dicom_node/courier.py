@@ -9,7 +9,7 @@ from gtvnode.dicom_node import logs
 from gtvnode.dicom_node.calling import NotStored, NotUnderstood, NotWanted, Unreachable, address_of
 from gtvnode.dicom_node.commitment import request_commitment
 from gtvnode.dicom_node.loop import POLL_S, Loop
-from gtvnode.dicom_node.sending import StoreFile, open_channel
+from gtvnode.dicom_node.sending import StoreFiles, open_channel
 from gtvnode.storage import deliveries
 from gtvnode.storage.store import DatabaseUnavailable, Store
 from gtvnode.storage.tables import Delivery, DeliveryState, Job, now
@@ -50,15 +50,15 @@ class Courier:
 
     def _send_in_order(self, files: dict[Delivery, list[Path]]) -> None:
         every_file = [file for some in files.values() for file in some]
-        with open_channel(self._store.settings, self._destination, every_file) as store_file:
+        with open_channel(self._store.settings, self._destination, every_file) as store_files:
             for delivery, some in files.items():
                 if self.loop.is_stopping or not deliveries.is_still_pending(self._store, delivery):
                     return
-                if not self._attempt(delivery, partial(self._send_one, store_file, delivery, some)):
+                if not self._attempt(delivery, partial(self._send_one, store_files, delivery, some)):
                     return
 
-    def _send_one(self, store_file: StoreFile, delivery: Delivery, files: list[Path]) -> None:
-        warning = max([store_file(file) for file in files])
+    def _send_one(self, store_files: StoreFiles, delivery: Delivery, files: list[Path]) -> None:
+        warning = store_files(files)
         address, detail = address_of(self._destination), f"{delivery.kind} to {delivery.destination}"
         deliveries.record_sent(self._store, delivery, address, detail, warning, self._destination.commitment)
         logs.info("sent", job=delivery.job_id, object=delivery.kind, destination=delivery.destination)

@@ -96,6 +96,7 @@ def _serve(pipe: Connection, settings: Settings, extensions: Extensions) -> None
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the node decides when work stops
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with suppress(OSError):
+        Path("/proc/self/comm").write_text("gtvnode-engine")
         Path("/proc/self/oom_score_adj").write_text("1000")  # the kernel takes this process first
     logging.disable()  # libraries quote attribute values
     warnings.simplefilter("ignore")

@@ -49,7 +49,7 @@ class EngineSteps:
         """Segments a PET whose CT is still to come. Returns the height of its head and neck."""
         if self._segmenter.needs_ct:
             return None
-        self._prepared, key = {}, _digest(pet)
+        self._prepared, key = {}, _identity(pet)
         try:
             self._prepared[key] = pipeline.analyse(pet, self._segmenter, self._outputs)
         except RefusedInput:  # the job will say so
@@ -86,14 +86,14 @@ class EngineSteps:
         """After an interruption the result is computed again, and must be the one that was sent."""
         result = self._unreported.pop(task.folder, None) or self._result(task, *_series(task))
         if _fingerprint(result) != (task.folder / FINGERPRINT).read_text():
-            raise RefusedInput("the model or the images changed before the report was written")
+            raise RefusedInput("the model changed before the report was written")
         pipeline.write_report(result, task.folder)
         if self._extensions.after_result:
             self._extensions.after_result(result, task.folder)
         sync_folder(task.folder)
 
     def _result(self, task: Task, pet: Series, ct: Series | None) -> pipeline.Result:
-        analysis = self._prepared.pop(_digest(pet), None)
+        analysis = self._prepared.pop(_identity(pet), None)
         analysis = analysis or pipeline.analyse(pet, self._segmenter, self._outputs, ct)
         return pipeline.conclude(analysis, ct, self._outputs, passed_over=task.images.passed_over)
 
@@ -117,8 +117,8 @@ def _refuse(task: Task, series: Series, reason: str) -> Outcome:
     return Outcome(objects=[ObjectKind.SUMMARY] if task.wants_summary else [], refusal=reason)
 
 
-def _digest(series: Series) -> str:
-    return digest((header.path, header.path.stat().st_mtime_ns) for header in series.headers)
+def _identity(pet: Series) -> str:
+    return hashed(str(pet.first.path.parent), digest(pet.headers))
 
 
 def _fingerprint(result: pipeline.Result) -> str:

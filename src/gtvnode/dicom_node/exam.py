@@ -55,9 +55,9 @@ def exam_key(header: Header) -> str:
     return hashed(*header.patient, header.frame_of_reference_uid or header.study_uid)
 
 
-def digest(stamps: Iterable[tuple[Path, int]]) -> str:
-    """Tells sets of images apart by name and modification time. A duplicate never rewrites a file."""
-    return hashed(*sorted(f"{path.name} {written_ns}" for path, written_ns in stamps))
+def digest(headers: Iterable[Header]) -> str:
+    """Tells sets of images apart. Names are enough, because a stored file never changes."""
+    return hashed(*sorted(header.path.name for header in headers))
 
 
 class OpenExam:
@@ -69,7 +69,7 @@ class OpenExam:
         self.is_loaded = False
         self.is_closed = False
         self.headers: dict[str, Header] = {}
-        self.written_ns: dict[str, int] = {}
+        self.stored_at: dict[str, float] = {}  # by file name
         self.activity: dict[str, SeriesActivity] = {}
         self.review_at = math.inf
         self.regions_mm: dict[
@@ -78,7 +78,7 @@ class OpenExam:
         self.asked_for_ct = False
 
     def load(self) -> None:
-        for path in self.folder.glob("*.dcm"):
+        for path in sorted(self.folder.glob("*.dcm"), key=_version):
             try:
                 self._remember(read_header(path))
             except RefusedInput as refusal:
@@ -87,7 +87,7 @@ class OpenExam:
 
     def add(self, header: Header, transfer: Transfer, limits: Limits) -> SeriesActivity:
         """Moves the file in, unless it is a duplicate. The folder still needs a sync."""
-        name = hashed(header.series_uid, header.sop_instance_uid) + ".dcm"
+        name = _name(header)
         known = self.headers.get(name)
         activity = self.activity.get(header.series_uid, SeriesActivity())
         if known is None or not _is_same_image(known, header):
@@ -96,9 +96,11 @@ class OpenExam:
                 raise RefusedInput(f"the series is over the limit of {limits.slices} slices")
             if activity.decoded_bytes + size > limits.decoded_mb * 2**20:
                 raise RefusedInput(f"the series is over the limit of {limits.decoded_mb} MB decoded")
-            activity = self._remember(replace(header, path=header.path.replace(self.folder / name)))
+            # A corrected copy goes beside the old one, which a running job may be reading.
+            path = self.folder / f"{name}-{_version(known.path) + 1 if known else 1}.dcm"
+            activity = self._remember(replace(header, path=header.path.replace(path)))
             activity.came_at_once = False
-            if known:  # corrected at the source and sent again
+            if known:
                 activity.replaced.add(name)
                 if len(activity.replaced) == len(activity.names):
                     activity.replaced.clear()
@@ -122,14 +124,22 @@ class OpenExam:
         return is_sooner
 
     def _remember(self, header: Header) -> SeriesActivity:
-        name = header.path.name
+        name = _name(header)
         activity = self.activity.setdefault(header.series_uid, SeriesActivity())
         (slices, size), (old_slices, old_size) = _size(header), _size(self.headers.get(name))
         activity.slices += slices - old_slices
         activity.decoded_bytes += size - old_size
         activity.names.add(name)
-        self.headers[name], self.written_ns[name] = header, header.path.stat().st_mtime_ns
+        self.headers[name], self.stored_at[header.path.name] = header, header.path.stat().st_mtime
         return activity
+
+
+def _name(header: Header) -> str:
+    return hashed(header.series_uid, header.sop_instance_uid)
+
+
+def _version(path: Path) -> int:
+    return int(path.stem.rpartition("-")[2])
 
 
 def _size(header: Header | None) -> tuple[int, int]:

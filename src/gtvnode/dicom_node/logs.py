@@ -41,6 +41,8 @@ class _JsonLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created).astimezone().isoformat(timespec="milliseconds")
         line = {"time": time, "level": record.levelname.lower(), "event": record.getMessage()}
+        if record.exc_info and record.exc_info[1]:
+            line["cause"] = describe(record.exc_info[1])
         return json.dumps(line | getattr(record, "fields", {}), default=str)
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from pydicom.filereader import read_file_meta_info
@@ -12,7 +12,7 @@ from gtvnode.dicom_files.elements import open_dicom
 from gtvnode.dicom_files.header import Header
 from gtvnode.dicom_files.selection import choose_pets, match_ct, passed_over
 from gtvnode.dicom_files.series import Series, group_series
-from gtvnode.dicom_node import readiness
+from gtvnode.dicom_node import logs, readiness
 from gtvnode.dicom_node.exam import OpenExam, digest
 from gtvnode.dicom_node.readiness import Wait
 from gtvnode.storage.exams import JobFacts, Plan
@@ -36,24 +36,34 @@ class Review:
         now = time.monotonic()
         self._settings = settings
         self._headers = list(exam.headers.values())
-        self._written_ns = dict(exam.written_ns)
+        self._stored_at = dict(exam.stored_at)
         self._regions_mm = dict(exam.regions_mm)
         self._arrivals = {uid: activity.arrival(now) for uid, activity in exam.activity.items()}
         self.idle_s = min((arrival.idle_s for arrival in self._arrivals.values()), default=settings.quiet_s)
 
     def is_outdated(self, exam: OpenExam) -> bool:
-        return exam.written_ns != self._written_ns
+        return len(exam.stored_at) != len(self._stored_at)
 
     def prospects(self) -> list[Prospect]:
-        series = group_series(sorted(self._headers, key=lambda header: header.path.name))
-        # One series UID is one job, even if its images differ in SOP class.
-        pets = {pet.uid: pet for pet in sorted(choose_pets(series), key=lambda pet: pet.slice_count)}
-        if pets or not series:
-            return [self._for_pet(pet, series) for pet in pets.values()]
-        return [self._without_pet(series)]
+        headers = sorted(self._headers, key=lambda header: header.path.name)
+        try:
+            series = group_series(headers)
+            # One series UID is one job, even if its images differ in SOP class.
+            pets = {pet.uid: pet for pet in sorted(choose_pets(series), key=lambda pet: pet.slice_count)}
+            if pets or not series:
+                return [self._for_pet(pet, series) for pet in pets.values()]
+            unusable = [one for one in series if one.is_pet]
+            reasons = "; ".join(f"{pet.label}: {pet.unusable}" for pet in unusable)
+        except OSError:
+            raise
+        except Exception as error:  # acknowledged images must end visibly, even through a fault of ours
+            return [self._refusal(headers[0], f"the images cannot be sorted: {logs.describe(error)}")]
+        if unusable:
+            return [self._refusal(unusable[0].first, f"no usable PET: {reasons}")]
+        return [replace(self._refusal(headers[0], "there is no PET series, only CT"), is_ct_alone=True)]
 
     def _for_pet(self, pet: Series, series: Sequence[Series]) -> Prospect:
-        ct, arrival, pet_digest = match_ct(pet, series), self._arrivals[pet.uid], self._digest(pet.headers)
+        ct, arrival, pet_digest = match_ct(pet, series), self._arrivals[pet.uid], digest(pet.headers)
         wait = readiness.wait_for_pet(pet, arrival, self._settings)
         if wait is None and ct is None:
             wait = readiness.wait_for_missing_ct(self.idle_s, self._settings)
@@ -67,23 +77,15 @@ class Review:
         )
         return Prospect(plan, wait, pet, ct, pet_digest=pet_digest, pet_looks_whole=looks_whole)
 
-    def _without_pet(self, series: Sequence[Series]) -> Prospect:
-        pets = [one for one in series if one.is_pet]
-        reasons = "; ".join(f"{pet.label}: {pet.unusable}" for pet in pets)
-        refusal = f"no usable PET: {reasons}" if pets else "there is no PET series, only CT"
-        shown = (pets or series)[0]
+    def _refusal(self, shown: Header, reason: str) -> Prospect:
         wait = readiness.wait_for_missing_pet(self.idle_s, self._settings)
-        images = JobInput(pet=(shown.first.path.name,), ct=(), refusal=refusal)
-        plan = self._plan(_facts(shown.first, None, None), images, self._headers, wait)
-        return Prospect(plan, wait, is_ct_alone=not pets)
+        images = JobInput(pet=(shown.path.name,), ct=(), refusal=reason)
+        return Prospect(self._plan(_facts(shown, None, None), images, self._headers, wait), wait)
 
     def _plan(self, facts: JobFacts, images: JobInput, headers: Sequence[Header], wait: Wait | None) -> Plan:
-        written_ns = [self._written_ns[header.path.name] for header in headers]
-        first, last = (datetime.fromtimestamp(pick(written_ns) / 1e9, UTC) for pick in (min, max))
-        return Plan(facts, images, self._digest(headers), first, last, wait.reason if wait else "")
-
-    def _digest(self, headers: Sequence[Header]) -> str:
-        return digest((header.path, self._written_ns[header.path.name]) for header in headers)
+        times = [self._stored_at[header.path.name] for header in headers]
+        first, last = (datetime.fromtimestamp(pick(times), UTC) for pick in (min, max))
+        return Plan(facts, images, digest(headers), first, last, wait.reason if wait else "")
 
 
 def _names(series: Series | None) -> tuple[str, ...]:

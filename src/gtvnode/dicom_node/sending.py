@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import pydicom
@@ -13,22 +14,23 @@ from gtvnode.config.peers import Destination, Source
 from gtvnode.config.settings import Settings
 from gtvnode.dicom_files.decoder import decode_frames
 from gtvnode.dicom_files.elements import open_dicom
+from gtvnode.dicom_files.header import read_header
 from gtvnode.dicom_node import stow
 from gtvnode.dicom_node.calling import NotStored, NotWanted, Unreachable, address_of, associated, judge_status
 from gtvnode.dicom_node.negotiation import PLAIN_SYNTAXES, VERIFICATION
 
-StoreFile = Callable[[Path], str]
+StoreFiles = Callable[[Sequence[Path]], str]
 """Returns the destination's warning, if any. Raises NotStored or Unreachable."""
 
 
 @contextmanager
-def open_channel(settings: Settings, destination: Destination, files: Sequence[Path]) -> Iterator[StoreFile]:
+def open_channel(settings: Settings, destination: Destination, files: Sequence[Path]) -> Iterator[StoreFiles]:
     """`files` are all that may be sent, because an association must name their kinds at the start."""
     if destination.url:
         with stow.web_client(settings, destination) as client:
             yield partial(stow.store, client)
         return
-    kinds = {(file.sop_class_uid, UID(file.transfer_syntax_uid)) for file in map(open_dicom, files)}
+    kinds = set(map(_kind, files))
     contexts = [build_context(sop_class, syntax) for sop_class, syntax in kinds if syntax.is_compressed]
     contexts += [build_context(sop_class, list(PLAIN_SYNTAXES)) for sop_class in dict(kinds)]
     with associated(settings, destination, contexts) as association:
@@ -36,9 +38,8 @@ def open_channel(settings: Settings, destination: Destination, files: Sequence[P
 
 
 def send_files(settings: Settings, destination: Destination, files: Sequence[Path]) -> None:
-    with open_channel(settings, destination, files) as store_file:
-        for file in files:
-            store_file(file)
+    with open_channel(settings, destination, files) as store_files:
+        store_files(files)
 
 
 def check_peer(settings: Settings, peer: Source | Destination) -> None:
@@ -52,29 +53,31 @@ def check_peer(settings: Settings, peer: Source | Destination) -> None:
             raise Unreachable(f"{address_of(peer)} did not answer C-ECHO with success")
 
 
-def _c_store(association: Association, file: Path) -> str:
-    dataset = pydicom.dcmread(file)
-    syntax = dataset.file_meta.TransferSyntaxUID
-    accepted = [
-        c.transfer_syntax[0]
-        for c in association.accepted_contexts
-        if c.abstract_syntax == dataset.SOPClassUID
-    ]
-    if syntax not in accepted and not set(accepted) & set(PLAIN_SYNTAXES):
-        raise NotWanted(f"it does not accept {dataset.SOPClassUID.name}")
-    if syntax.is_compressed and syntax not in accepted:
-        _decompress(dataset, file)
-    if not association.is_established:
-        raise NotStored("it ended the association")
-    status = association.send_c_store(dataset).get("Status")
-    if status is None:
-        raise NotStored("it hung up or did not answer")
-    return judge_status(status)
+def _c_store(association: Association, files: Sequence[Path]) -> str:
+    accepted = {(one.abstract_syntax, one.transfer_syntax[0]) for one in association.accepted_contexts}
+    plain_classes = {sop_class for sop_class, syntax in accepted if syntax in PLAIN_SYNTAXES}
+    to_decode = {}
+    for file in files:
+        sop_class, syntax = kind = _kind(file)
+        if kind not in accepted and sop_class not in plain_classes:
+            raise NotWanted(f"it does not accept {sop_class.name}")
+        if kind not in accepted and syntax.is_compressed:
+            to_decode[file] = (file, str(syntax), len(read_header(file).frames))
+    warning = ""
+    frames = decode_frames(list(to_decode.values()))  # starts nothing unless asked for a frame
+    for file in files:
+        dataset = pydicom.dcmread(file)
+        if file in to_decode:
+            pixels = b"".join(frame.tobytes() for frame in islice(frames, to_decode[file][2]))
+            dataset.add_new("PixelData", "OW", pixels)
+            dataset.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
+        status = association.send_c_store(dataset).get("Status") if association.is_established else None
+        if status is None:
+            raise NotStored("it hung up or did not answer")
+        warning = judge_status(status) or warning
+    return warning
 
 
-def _decompress(dataset: pydicom.Dataset, file: Path) -> None:
-    frames = decode_frames(
-        [(file, dataset.file_meta.TransferSyntaxUID, int(dataset.get("NumberOfFrames") or 1))]
-    )
-    dataset.add_new("PixelData", "OW", b"".join(frame.tobytes() for frame in frames))
-    dataset.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
+def _kind(file: Path) -> tuple[UID, UID]:
+    opened = open_dicom(file)
+    return UID(opened.sop_class_uid), UID(opened.transfer_syntax_uid)

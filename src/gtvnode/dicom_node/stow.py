@@ -1,6 +1,6 @@
 """A DICOMweb destination (STOW-RS, PS3.18 10.5)."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -49,7 +49,11 @@ def web_client(settings: Settings, destination: Destination) -> Iterator["DICOMw
         yield client
 
 
-def store(client: "DICOMwebClient", file: Path) -> str:
+def store(client: "DICOMwebClient", files: Sequence[Path]) -> str:
+    return max([_store_one(client, file) for file in files])
+
+
+def _store_one(client: "DICOMwebClient", file: Path) -> str:
     dataset = pydicom.dcmread(file)
     if dataset.file_meta.TransferSyntaxUID == ImplicitVRLittleEndian:  # PS3.18 8.7.3 forbids it
         dataset.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian

@@ -46,7 +46,9 @@ def loopback_site(
     folder: Path, make_segmenter: Callable[[Path], Any] = load_segmenter, **tables: Any
 ) -> Iterator[Loopback]:
     """A loopback node with all that `serve` adds to it: feedback, alerts and the console."""
-    keep = partial(keep_planning_object, Settings(data_dir=folder / "data"))
+    keep = partial(
+        keep_planning_object, Settings(data_dir=folder / "data", database_url=tables.get("database_url"))
+    )
     extensions = Extensions(make_segmenter, keep_images, keep)
     with (
         loopback_node(folder, extensions, **{"console": {"port": free_port()}} | tables) as loopback,

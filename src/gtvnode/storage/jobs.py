@@ -10,12 +10,12 @@ from gtvnode.config.peers import Destination, ObjectKind
 from gtvnode.errors import RefusedInput
 from gtvnode.storage.store import Store
 from gtvnode.storage.tables import (
+    IMAGES_REMOVED,
     UNDELIVERED,
     UNFINISHED,
     AuditEvent,
     Delivery,
     DeliveryState,
-    Exam,
     Job,
     JobState,
     now,
@@ -44,7 +44,10 @@ def list_jobs(
         query = query.where(Job.id < before_id)
     for word in search.split():
         columns = (Job.patient_id, Job.patient_name, Job.scanner)
-        query = query.where(or_(*(column.icontains(word, autoescape=True) for column in columns)))
+        # SQLite ignores case for ASCII letters only.
+        spellings = {word} if word.isascii() else {word, word.lower(), word.upper(), word.title()}
+        matches = (column.icontains(one, autoescape=True) for column in columns for one in spellings)
+        query = query.where(or_(*matches))
     with store.read() as session:
         return list(session.scalars(query))
 
@@ -78,7 +81,7 @@ def retry(store: Store, job_id: int, actor: str) -> Job:
             raise RefusedInput(f"job {job.id} is {job.state}, so it cannot be retried")
         if not job.input_digest:
             raise RefusedInput(f"job {job.id} was cancelled before its images were whole: send them again")
-        if session.get(Exam, job.exam_key, with_for_update=True) is None:
+        if job.input_digest == IMAGES_REMOVED:
             raise RefusedInput(f"the images of job {job.id} are past their retention: send them again")
         if job.result_folder:
             earlier, job = job, Job(state=JobState.QUEUED, **{n: getattr(job, n) for n in _DESCRIBES_INPUT})

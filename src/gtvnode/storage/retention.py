@@ -5,10 +5,20 @@ import uuid
 from contextlib import suppress
 from datetime import timedelta
 
-from sqlalchemy import Select, select
+from sqlalchemy import Select, select, update
 
 from gtvnode.storage.store import Store
-from gtvnode.storage.tables import UNDELIVERED, UNFINISHED, AuditEvent, Delivery, Exam, Job, JobState, now
+from gtvnode.storage.tables import (
+    IMAGES_REMOVED,
+    UNDELIVERED,
+    UNFINISHED,
+    AuditEvent,
+    Delivery,
+    Exam,
+    Job,
+    JobState,
+    now,
+)
 
 
 def remove_old_images(store: Store) -> int:
@@ -21,14 +31,16 @@ def remove_old_images(store: Store) -> int:
 def _remove(store: Store, key: str) -> bool:
     discarded = store.spool.incoming / uuid.uuid4().hex
     with store.write() as session:
-        # New images and retries lock the same row, so one of the two comes wholly first.
+        # New images lock the exam and a retry locks its job, so they come wholly before or after this.
         session.get(Exam, key, with_for_update=True)
+        session.execute(select(Job.id).where(Job.exam_key == key).order_by(Job.id).with_for_update())
         exam = session.scalar(_expired(store).where(Exam.key == key))
         if exam is None:
             return False
         with suppress(FileNotFoundError):
             store.spool.exam_folder(key).rename(discarded)
         session.delete(exam)
+        session.execute(update(Job).where(Job.exam_key == key).values(input_digest=IMAGES_REMOVED))
         session.add(AuditEvent(actor="retention", action="images removed", detail=f"exam {key}"))
     shutil.rmtree(discarded, ignore_errors=True)
     return True

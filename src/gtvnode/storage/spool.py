@@ -1,9 +1,11 @@
 """The files under data_dir. Whatever a method here has returned from survives a power cut.
 
-incoming/            objects still arriving; emptied at each start
-images/EXAM/*.dcm    received images, named by a hash so that no UID becomes a path
-jobs/ID/input.json   which images the job takes
-jobs/ID/result-N/    what claim N of the job wrote
+The layout:
+
+    incoming/            objects still arriving; emptied at each start
+    images/EXAM/*-N.dcm  version N of a received image, named by a hash so that no UID becomes a path
+    jobs/ID/input.json   which images the job takes
+    jobs/ID/result-N/    what claim N of the job wrote
 """
 
 import hashlib

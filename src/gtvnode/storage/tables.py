@@ -29,6 +29,9 @@ class JobState(StrEnum):
 UNFINISHED = (JobState.RECEIVING, JobState.QUEUED, JobState.RUNNING, JobState.DELIVERING)
 
 
+IMAGES_REMOVED = "removed"  # in place of an input digest, so that the same images sent again make a new job
+
+
 class DeliveryState(StrEnum):
     PENDING = auto()
     COMMITTING = auto()  # stored, and waiting for storage commitment

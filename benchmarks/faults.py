@@ -1,0 +1,135 @@
+"""Kills the node at random moments, with destination outages and a full disk, and checks every result.
+
+    python benchmarks/faults.py [--kills 200] [--seed 1] [--small-disk DIR]
+
+A sender behaves like a PACS: it sends again only what was not acknowledged. DIR is an empty file system of
+a few hundred MB, such as a tmpfs, which the run fills to the last byte from time to time. Without it, a
+full disk is staged through limits.free_disk_mb.
+"""
+
+import argparse
+import random
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from rig import NodeProcess, Receiver, check_results, small_study, storescu, write_config
+
+from gtvnode.selftest.loopback import free_port
+from gtvnode.storage.tables import JobState
+
+ENGINE_KILL_SHARE, OUTAGE_SHARE, FULL_DISK_SHARE = 0.15, 0.2, 0.15
+NEVER_S = 10**6  # so that a study which is cut off waits for its sender, and has one input only
+
+
+class Sender(threading.Thread):
+    def __init__(self, folder, port, seed):
+        super().__init__(daemon=True)
+        self._folder, self._port, self._random = folder, port, random.Random(seed)
+        self.studies = []
+        self.wanted = 0
+        self.is_done = False
+
+    def run(self):
+        while not self.is_done or len(self.studies) < self.wanted:
+            if len(self.studies) >= self.wanted:
+                time.sleep(0.01)
+                continue
+            study = small_study(self._folder, len(self.studies))
+            self.studies.append(study)
+            middle = study.ct[len(study.ct) // 2]  # goes last, so that no part of the CT looks whole
+            unsent = [file for file in self._random.sample(study.files, len(study.files)) if file != middle]
+            unsent.append(middle)
+            while unsent := unsent[storescu(self._port, unsent, "--required") :]:
+                time.sleep(0.2)
+
+
+def fill(disk):
+    with suppress(OSError), (disk / "ballast").open("ab", buffering=0) as ballast:
+        while ballast.write(bytes(2**20)):
+            pass
+
+
+def run(folder, kills, seed, small_disk=None):
+    """Returns the faults found, and a tally of what was done."""
+    dice, tally, receiver, port = random.Random(seed), Counter(), Receiver(), free_port()
+
+    def configure(free_disk_mb):
+        return write_config(
+            folder / "gtvnode.toml",
+            data_dir=(small_disk or folder) / "data",
+            listener={"port": port},
+            destinations=[receiver.destination()],
+            assembly={"quiet_s": NEVER_S, "ct_wait_s": NEVER_S, "give_up_s": NEVER_S},
+            worker={"attempts": 10},
+            limits={"free_disk_mb": free_disk_mb},
+        )
+
+    node, sender = NodeProcess(configure(0)), Sender(folder / "studies", port, seed)
+    sender.start()
+    for round_number in range(kills):
+        is_full = round_number == 1 or dice.random() < FULL_DISK_SHARE
+        is_down = round_number == 2 or dice.random() < OUTAGE_SHARE
+        tally.update({"node kills": 1, "full disks": is_full, "outages": is_down})
+        configure(10**12 if is_full and not small_disk else 0)
+        receiver.stop() if is_down else receiver.start()
+        node.start()
+        try:
+            # One kill in five falls while the node starts and recovers; the rest while it is busy.
+            node.wait_for("listening" if dice.random() < 0.2 else "ready")
+            sender.wanted = len(sender.studies) + 2
+            time.sleep(dice.uniform(0, 0.4))
+            if is_full and small_disk:
+                fill(small_disk)
+            if dice.random() < ENGINE_KILL_SHARE and (engine := node.engine()):
+                tally["engine kills"] += 1
+                with suppress(psutil.Error):
+                    engine.kill()
+            time.sleep(dice.uniform(0, 0.6))
+        finally:
+            node.kill()
+        if small_disk:
+            (small_disk / "ballast").unlink(missing_ok=True)
+        tally.update(
+            f"killed with a job {state}" for state in {job.state for job in node.jobs()} - {"delivered"}
+        )
+
+    configure(0)
+    with receiver, node:
+        sender.is_done = True
+        sender.join()
+        jobs = node.settled_jobs(len(sender.studies), timeout_s=600)
+    faults = check_results(sender.studies, receiver)
+    for job in jobs:
+        if job.state != JobState.DELIVERED:
+            faults.append(f"job {job.id} is {job.state}: {job.note}")
+        elif not (node.settings.data_dir / job.result_folder / "report.html").exists():
+            faults.append(f"job {job.id} has no report")
+    tally.update({"studies": len(sender.studies), "objects sent again": len(receiver.stored) - 3 * len(jobs)})
+    return faults, tally
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--small-disk", type=Path, metavar="DIR")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        faults, tally = run(Path(folder), options.kills, options.seed, options.small_disk)
+    print(
+        *(f"{count:6}  {what}" for what, count in tally.items()),
+        f"{len(faults):6}  faults",
+        *faults,
+        sep="\n",
+    )
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    main()
