@@ -43,7 +43,7 @@ def polygon_dice(one, other):
     return 2 * sum((one[z] & other[z]).area for z in one.keys() & other.keys()) / (area(one) + area(other))
 
 
-def write_structure_set(path, ours, rois, approval="APPROVED", to_frame=None, **attributes):
+def write_structure_set(path, ours, rois, approval="APPROVED", to_frame=None, typed_gtv=(), **attributes):
     """`rois` are (name, polygons) pairs. `to_frame` moves them from the PET's coordinates to another CT's."""
     drawn = _new_object(ours, uid.RTStructureSetStorage, "RTSTRUCT")
     drawn.StructureSetLabel, drawn.ApprovalStatus = "PLAN", approval
@@ -64,6 +64,12 @@ def write_structure_set(path, ours, rois, approval="APPROVED", to_frame=None, **
         identity = _item(ROINumber=number, ROIName=name, ReferencedFrameOfReferenceUID=frame)
         drawn.StructureSetROISequence.append(identity)
         drawn.ROIContourSequence.append(_item(ReferencedROINumber=number, ContourSequence=contours))
+    drawn.RTROIObservationsSequence = [
+        _item(
+            ReferencedROINumber=roi.ROINumber, RTROIInterpretedType="GTV" if roi.ROIName in typed_gtv else ""
+        )
+        for roi in drawn.StructureSetROISequence
+    ]
     drawn.save_as(path, enforce_file_format=True)
     return path
 

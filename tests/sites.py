@@ -1,6 +1,7 @@
 """A small patient with two balls of uptake, a threshold in the network's place, and a signed-in client."""
 
 import re
+import subprocess
 import time
 from dataclasses import replace
 from urllib.parse import urljoin
@@ -67,6 +68,14 @@ def eventually(look, timeout_s=300):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.1)
     return found
+
+
+def self_signed(openssl, folder):
+    certificate, key = folder / "crt", folder / "key"
+    request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-out", certificate, "-keyout", key]
+    names = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run([openssl, *request, *names], check=True)
+    return certificate, key
 
 
 class Client(requests.Session):

@@ -3,7 +3,6 @@
 import email
 import json
 import ssl
-import subprocess
 import threading
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
+from sites import self_signed
 
 from gtvnode.alerts import Alerter
 from gtvnode.config.settings import Settings
@@ -131,9 +131,8 @@ def test_an_alert_that_was_not_taken_is_sent_again(tmp_path, webhook, caplog, st
 @pytest.mark.filterwarnings("ignore:.*(login_data|Requiring AUTH)")
 @pytest.mark.parametrize("security", ["starttls", "tls"])
 def test_a_password_goes_only_to_a_trusted_mail_server(tmp_path, system_program, monkeypatch, security):
-    certificate, key, password = tmp_path / "crt", tmp_path / "key", tmp_path / "password"
-    request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=mail", "-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run([system_program("openssl"), *request, "-out", certificate, "-keyout", key], check=True)
+    certificate, key = self_signed(system_program("openssl"), tmp_path)
+    password = tmp_path / "password"
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, key)
     password.write_text("sesame\n")

@@ -1,13 +1,12 @@
 import re
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 
 import psutil
 import pytest
-from sites import PASSWORD, Client, eventually
+from sites import PASSWORD, Client, eventually, self_signed
 
 from gtvnode.config.settings import Settings, load_settings
 from gtvnode.console import access
@@ -132,7 +131,7 @@ def test_an_undeclared_proxy_or_another_name_is_refused(site, headers):
 
 def test_a_declared_proxy_must_have_ended_tls(tmp_path):
     with own_console(tmp_path, proxies=["127.0.0.1"]) as client:
-        client.headers |= {"Host": "console.example.invalid", "X-Forwarded-For": "192.0.2.7"}
+        client.headers.update({"Host": "console.example.invalid", "X-Forwarded-For": "192.0.2.7"})
         assert client.get("/sign-in", headers={"X-Forwarded-Proto": "http"}).status_code == 403
         assert (
             "Secure" in client.get("/sign-in", headers={"X-Forwarded-Proto": "https"}).headers["set-cookie"]
@@ -140,11 +139,7 @@ def test_a_declared_proxy_must_have_ended_tls(tmp_path):
 
 
 def test_over_tls_and_again_after_a_crash(tmp_path, system_program):
-    certificate, key = tmp_path / "crt", tmp_path / "key"
-    request = (
-        ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=gtvnode", "-addext", "subjectAltName=IP:127.0.0.1"]
-    )
-    subprocess.run([system_program("openssl"), *request, "-out", certificate, "-keyout", key], check=True)
+    certificate, key = self_signed(system_program("openssl"), tmp_path)
     before = set(psutil.Process().children())
     with own_console(tmp_path, certificate=certificate, key=key) as client:
         client.verify = str(certificate)

@@ -5,6 +5,7 @@ import re
 from datetime import date, timedelta
 
 import numpy as np
+import pydicom
 import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
@@ -92,7 +93,9 @@ def test_an_action_that_is_not_possible_says_why(site, admin):
 
 def test_a_download_is_the_delivered_object_and_is_audited(site, admin):
     answer = admin.get(f"/jobs/{site.approved.id}/files/rtstruct.dcm")
-    assert answer.content[-2000:] == site.node.received(site.approved)["rtstruct"].read_bytes()[-2000:]
+    assert pydicom.dcmread(io.BytesIO(answer.content)) == pydicom.dcmread(
+        site.node.received(site.approved)["rtstruct"]
+    )
     event = list_audit(site.node.store, site.approved.id)[0]
     assert (event.actor, event.action, event.detail) == ("ada at 127.0.0.1", "download", "rtstruct.dcm")
 

@@ -21,7 +21,7 @@ def test_a_box_that_is_extended_on_one_side():
     found = measure_agreement(box((10, 40)), box((10, 50)), SPACING_MM)
     assert found.dice == pytest.approx(2 * 30 / (30 + 40))
     assert (found.automatic_ml, found.planner_ml) == pytest.approx((30 * 30 * 18 / 1000, 40 * 30 * 18 / 1000))
-    # On six slices: the new side of 30 mm, and two stretches of 10 mm less the 1.5 mm that still count as ours.
+    # On six slices: the new side of 30 mm, and two stretches of 10 mm less the 1.5 mm that count as ours.
     assert found.added_path_mm == pytest.approx(6 * (30 + 2 * 8.5), rel=0.03)
     assert (found.missed, found.deleted, found.unchanged) == (0, 0, False)
 

@@ -102,6 +102,7 @@ def node(tmp_path_factory):
     folder = tmp_path_factory.mktemp("node")
     keep = partial(keep_planning_object, Settings(data_dir=folder / "data"))
     tables = {"feedback": {"dataset": folder / "approved"}, "outputs": {"union": True, "comparison": True}}
+    tables["assembly"] = {"quiet_s": 2}
     with loopback_node(folder, Extensions(Threshold, keep_images, keep), **tables) as running:
         yield running
 
@@ -212,6 +213,24 @@ def test_a_gtv_that_leaves_the_kept_images_is_not_trained_on(exam):
 def test_a_structure_set_with_no_gtv_does_not_mean_that_ours_was_deleted(exam, rois):
     review = exam.answer(rois)
     assert (review.state, review.dice) == ("skipped", None) and "GTV*" in review.note
+
+
+@pytest.mark.parametrize("emptied", [True, False])
+def test_deleting_all_of_our_rois_counts_against_us(exam, emptied):
+    review = exam.answer([*((name, {}) for name in exam.rois), ("Body", disc(0, 0))] if emptied else [])
+    assert (review.counted, review.dice, review.deleted, exam.cases()) == (True, 0, 2, [])
+
+
+def test_a_lesion_renamed_out_of_the_patterns_is_not_learnt_as_background(exam):
+    review = exam.answer([exam.edit[0], ("LN_right", exam.lymph_node)], typed_gtv=["GTVp", "LN_right"])
+    assert "LN_right" in review.note and not exam.cases()
+
+
+def test_a_contour_on_a_ct_with_a_gap_is_not_trained_on(exam):
+    files = write_patient(exam.folder, "GAP")
+    del files[-22:-20]
+    with_gap = another(exam, files)
+    assert "ct_gap" in with_gap.answer(with_gap.edit).untrainable and not exam.cases()
 
 
 def test_drafts_count_only_when_asked_and_never_outrank_an_approval(exam):

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection
 
@@ -22,8 +21,9 @@ from gtvnode.errors import RefusedInput
 from gtvnode.feedback.inbox import remove_old_planning_objects
 from gtvnode.feedback.kept import open_kept, prepare_view, remove_old_kept_images
 from gtvnode.feedback.reviewing import review_waiting, update_dataset
+from gtvnode.storage.jobs import get_job
 from gtvnode.storage.store import Store
-from gtvnode.storage.tables import Job, now
+from gtvnode.storage.tables import Job
 
 NICENESS = 15
 PAUSE_AFTER_FAULT_S = 30
@@ -84,14 +84,15 @@ def _forget(store: Store) -> None:
 
 def _prepare_views(store: Store, done: set[int]) -> None:
     """While the CT is still there, and before anybody has to wait for it."""
-    since = now() - timedelta(days=store.settings.retention.images_days)
-    recent = select(Job.id).where(Job.created_at > since, Job.lesion_count.is_not(None), ~Job.needs_worker)
+    latest = select(Job.id, Job.needs_worker, Job.lesion_count).order_by(Job.id.desc()).limit(200)
     with store.read() as session:
-        ready = set(session.scalars(recent.order_by(Job.created_at.desc()).limit(200)))
-        jobs = session.scalars(select(Job).where(Job.id.in_(ready - done))).all() if ready - done else []
+        ready = {
+            job_id for job_id, busy, lesions in session.execute(latest) if not busy and lesions is not None
+        }
     done &= ready
-    for job in jobs:
-        done.add(job.id)
+    for job_id in sorted(ready - done, reverse=True):
+        job = get_job(store, job_id)
+        done.add(job_id)
         if kept := open_kept(store, job):
             with suppress(RefusedInput):  # the viewer then shows the PET alone
                 prepare_view(store, job, kept)

@@ -9,7 +9,9 @@ import socket
 import ssl
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Self
 
 from gtvnode.config.console import ConsoleSettings
@@ -91,6 +93,8 @@ def _run(
     check_peer: PeerCheck,
     set_up_logs: Callable[[], None],
 ) -> None:
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text("gtvnode-console")  # the name that top shows
     set_up_logs()
     from gtvnode.console.chores import run_chores
 

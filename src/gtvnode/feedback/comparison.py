@@ -10,13 +10,15 @@ from functools import partial, reduce
 import numpy as np
 import SimpleITK as sitk
 
-from gtvnode.dicom_files.masks import label_map, read_masks
+from gtvnode.config.console import FeedbackSettings
+from gtvnode.dicom_files.header import read_header
+from gtvnode.dicom_files.masks import label_map, matches, read_masks
 from gtvnode.dicom_files.outlines import Outline, OutlineSet, read_outlines
 from gtvnode.dicom_files.rasterise import Mask, known_planes_mm, rasterise
 from gtvnode.engine.volumes import array_spacing_mm, to_array, with_geometry
 from gtvnode.errors import RefusedInput
 from gtvnode.feedback.agreement import REDRAWN_MM, Agreement, is_same_outline, measure_agreement
-from gtvnode.feedback.choosing import Choice, Drawn, Sent, choose_gtv, is_gtv_name
+from gtvnode.feedback.choosing import Drawn, Sent, choose_gtv, is_gtv_name
 from gtvnode.feedback.inbox import stored_file
 from gtvnode.feedback.kept import Kept, open_kept
 from gtvnode.feedback.matching import match_exam
@@ -42,30 +44,35 @@ class Comparison:
 
 def compare(store: Store, review: Review) -> Comparison:
     """Raises Unmatched, or RefusedInput for a structure set that can never be compared."""
-    drawn = read_outlines(stored_file(store, review))
-    gtvs = _gtvs(store, drawn)
-    frame_uid = gtvs[0].frame_of_reference_uid
+    path, settings = stored_file(store, review), store.settings.feedback
+    drawn = read_outlines(path)
+    gtvs = [one for one in drawn.outlines if one.shapes and is_gtv_name(one.name, settings)]
+    if len(gtvs) > MOST_ROIS:
+        raise RefusedInput(f"it has {len(gtvs)} GTVs; the limit is {MOST_ROIS}")
+    frames = {one.frame_of_reference_uid for one in gtvs or _emptied(drawn, settings)}
+    frame_uid, *others = frames or {read_header(path).frame_of_reference_uid}
+    if others or not frame_uid:
+        raise RefusedInput("its GTVs do not name one frame of reference")
     match = match_exam(store, review, frame_uid)
     results = [(job, kept) for job in match.jobs if (kept := open_kept(store, job))]
     if not results:
         raise RefusedInput(f"the images of job {match.jobs[0].id} are no longer kept (feedback.keep_days)")
+    if not gtvs and not (results := [one for one in results if _was_deleted(one[1], drawn)]):
+        raise _no_gtv(settings)
 
     registered = match.to_pet is not None
     to_pet = np.eye(4) if match.to_pet is None else match.to_pet
-    drawn_mm = np.concatenate([shape.extremes_mm for outline in gtvs for shape in outline.shapes])
-    points_mm = [
-        drawn_mm @ to_pet[:3, :3].T + to_pet[:3, 3],
-        *(kept.contour_points_mm() for _, kept in results),
-    ]
-    grid = results[0][1].fine_grid(np.concatenate(points_mm))
-    spacing_mm = array_spacing_mm(grid)
+    theirs_mm = [shape.extremes_mm @ to_pet[:3, :3].T + to_pet[:3, 3] for one in gtvs for shape in one.shapes]
+    grid = results[0][1].fine_grid(
+        np.concatenate(theirs_mm + [kept.contour_points_mm() for _, kept in results])
+    )
+    spacing_mm, planes_mm = array_spacing_mm(grid), known_planes_mm(drawn)
     unchanged_mm = REDRAWN_MM + (max(spacing_mm[0], PLANNING_SLICE_MM) if registered else 0)
 
-    planes_mm = known_planes_mm(drawn)
     masks = [(outline, rasterise(drawn, outline, to_pet, grid, planes_mm)) for outline in gtvs]
     # A GTV elsewhere in the body was never ours to find.
     returned = {_drawn(mask, grid): outline for outline, mask in masks if mask.inside.any()}
-    if not returned:
+    if gtvs and not returned:
         raise RefusedInput("none of its GTVs lies in the head and neck")
     sent = [_sent(kept, grid) for _, kept in results]
     is_same = partial(is_same_outline, spacing_mm=spacing_mm, within_mm=unchanged_mm)
@@ -75,36 +82,58 @@ def compare(store: Store, review: Review) -> Comparison:
         for one, choice in zip(sent, choices, strict=True)
     ]
     # Of several results for one exam, the planner started from the one that is nearest.
-    best = max(range(len(sent)), key=lambda k: agreements[k].dice)
+    best = max(range(len(sent)), key=lambda k: (bool(choices[k].rois), agreements[k].dice))
     (job, kept), choice, agreement = results[best], choices[best], agreements[best]
 
     suv = kept.suv()
-    on_pet = [
-        replace(rasterise(drawn, returned[roi], to_pet, suv, planes_mm), number=1) for roi in choice.rois
-    ]
+    on_pet = [rasterise(drawn, returned[roi], to_pet, suv, planes_mm) for roi in choice.rois]
+    unread = ", ".join(_unread_gtvs(drawn, sent, settings))
+    doubts = {
+        "its GTV reaches beyond the kept images, and only the part within them was compared": any(
+            mask.clipped for mask in on_pet
+        ),
+        "the two hardly overlap, so the registration may be wrong": (
+            registered and agreement.automatic_ml and agreement.dice < LEAST_REGISTERED_DICE
+        ),
+        f"{unread} has the type GTV, but was left out for its name (feedback.roi_names)": unread,
+    }
     return Comparison(
         job,
         frame_uid if registered else "",
         [roi.name for roi in choice.rois],
         agreement,
-        _doubt(choice, on_pet, agreement, registered),
+        next((doubt for doubt, holds in doubts.items() if holds), choice.doubt),
         with_geometry(_joined(choice.rois, grid).astype(np.uint8), grid),
-        label_map(on_pet, suv),
+        label_map([replace(mask, number=1) for mask in on_pet], suv),
     )
 
 
-def _gtvs(store: Store, drawn: OutlineSet) -> list[Outline]:
-    gtvs = [one for one in drawn.outlines if one.shapes and is_gtv_name(one.name, store.settings.feedback)]
-    if not gtvs:
-        # The GTV may have another name, or be still to draw: that is not the same as deleting ours.
-        raise RefusedInput(
-            f"no ROI with contours is named like {', '.join(store.settings.feedback.roi_names)}"
-        )
-    if len(gtvs) > MOST_ROIS:
-        raise RefusedInput(f"it has {len(gtvs)} GTVs; the limit is {MOST_ROIS}")
-    if len({one.frame_of_reference_uid for one in gtvs}) > 1 or not gtvs[0].frame_of_reference_uid:
-        raise RefusedInput("its GTVs do not name one frame of reference")
-    return gtvs
+def _no_gtv(settings: FeedbackSettings) -> RefusedInput:
+    return RefusedInput(f"no ROI with contours is named like {', '.join(settings.roi_names)}")
+
+
+def _emptied(drawn: OutlineSet, settings: FeedbackSettings) -> list[Outline]:
+    emptied = [one for one in drawn.outlines if is_gtv_name(one.name, settings)]
+    if drawn.outlines and not emptied:
+        raise _no_gtv(settings)
+    return emptied
+
+
+def _was_deleted(kept: Kept, drawn: OutlineSet) -> bool:
+    """Only if our ROIs were emptied or no ROI is left. Else the GTV may be renamed, or still to draw."""
+    ours = {outline.name for outline in read_outlines(kept.rtstruct).outlines} if kept.lesions else set()
+    still_drawn = [bool(one.shapes) for one in drawn.outlines if one.name in ours]
+    return bool(ours) and not any(still_drawn) and bool(still_drawn or not drawn.outlines)
+
+
+def _unread_gtvs(drawn: OutlineSet, sent: Sequence[Sent], settings: FeedbackSettings) -> list[str]:
+    """A lesion that was only renamed must not be learnt as background."""
+    known = (
+        *settings.roi_names,
+        *settings.ignored_names,
+        *(r.name for s in sent for r in (*s.lesions, *s.extras)),
+    )
+    return [o.name for o in drawn.outlines if o.shapes and o.purpose == "GTV" and not matches(o.name, known)]
 
 
 def _sent(kept: Kept, grid: sitk.Image) -> Sent:
@@ -123,11 +152,3 @@ def _drawn(mask: Mask, grid: sitk.Image) -> Drawn:
 
 def _joined(rois: Iterable[Drawn], grid: sitk.Image) -> np.ndarray:
     return reduce(np.logical_or, (roi.mask for roi in rois), np.zeros(to_array(grid).shape, bool))
-
-
-def _doubt(choice: Choice, masks: Sequence[Mask], agreement: Agreement, registered: bool) -> str:
-    if any(mask.clipped for mask in masks):
-        return "the planner's GTV reaches beyond the kept images, and only the part within them was compared"
-    if registered and agreement.automatic_ml and agreement.dice < LEAST_REGISTERED_DICE:
-        return "the two hardly overlap, so the registration may be wrong"
-    return choice.doubt

@@ -53,24 +53,24 @@ class Quality:
 
 
 def assess_quality(store: Store, with_drafts: bool = False) -> Quality:
-    is_draft = Review.approval == Approval.UNAPPROVED
-    keys = (Review.month, Review.scanner, Review.model, is_draft)
+    approvals = [Approval.APPROVED, Approval.UNAPPROVED] if with_drafts else [Approval.APPROVED]
+    keys = (Review.month, Review.scanner, Review.model, Review.approval)
     sums = (
         *(Review.dice, Review.surface_dice, Review.added_path_mm, Review.planner_ml - Review.automatic_ml),
         *(cast(Review.unchanged, Integer), Review.missed, Review.deleted),
     )
     totals = select(*keys, func.count(), *map(func.sum, sums)).where(Review.counted).group_by(*keys)
-    included = Review.counted.is_(True) if with_drafts else Review.counted.is_(True) & ~is_draft
+    included = Review.counted.is_(True) & Review.approval.in_(approvals)
     with store.read() as session:
         every: Sequence[Any] = session.execute(totals).all()
-        cells = [row for row in every if with_drafts or not row[3]]
+        cells = [row for row in every if row[3] in approvals]
         by_month, by_scanner, by_model = (_groups([(row[k], row[4:]) for row in cells]) for k in range(3))
         trends = {"all scanners": included} if len(by_scanner) > 1 else {}
         trends |= {group.name: included & (Review.scanner == group.name) for group in by_scanner}
         drifts = [find_drift(where, _newest_dice(session, cases)) for where, cases in trends.items()]
         unmatched = session.scalar(select(func.count()).where(Review.state == ReviewState.UNMATCHED))
     overall = next(iter(_groups([("All", row[4:]) for row in cells])), None)
-    drafts = sum(row[4] for row in every if row[3])
+    drafts = sum(row[4] for row in every if row[3] == Approval.UNAPPROVED)
     return Quality(
         overall, by_month, by_scanner, by_model, list(filter(None, drifts)), drafts, unmatched or 0
     )

@@ -5,8 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import ColumnElement, func, select, update
+from sqlalchemy import func, select, update
 
+from gtvnode.engine.flags import FlagCode
 from gtvnode.engine.volumes import read_image, to_array
 from gtvnode.errors import RefusedInput
 from gtvnode.feedback.comparison import Comparison, compare
@@ -21,6 +22,8 @@ from gtvnode.storage.store import Store
 from gtvnode.storage.tables import AuditEvent, Job
 
 MOST_ATTEMPTS = 3
+# The planner could not draw where the CT has no slices, and a wrong SUV teaches wrong levels.
+UNTRAINABLE_FLAGS = (FlagCode.CT_GAP, FlagCode.CT_PARTIAL, FlagCode.SUV_IMPLAUSIBLE)
 
 log = logging.getLogger(__name__)
 
@@ -31,28 +34,17 @@ def contour_file(store: Store, review: Review) -> Path:
 
 def review_waiting(store: Store) -> None:
     """Takes what is new, and what a registration or a result that came since may have changed."""
-    of_patient = Job.patient_id == Review.patient_id
-    results = _of_patient(func.count(), of_patient & Job.lesion_count.is_not(None))
-    last_registration = _of_patient(func.max(Registration.id), Registration.patient_id == Review.patient_id)
-    unmatched = Review.state == ReviewState.UNMATCHED
-    newly_registered = select(Review.id).join(
-        Registration,
-        (Registration.patient_id == Review.patient_id) & (Registration.id > Review.last_registration_id),
-    )
-    due = (
-        select(Review.id).where(Review.state == ReviewState.WAITING)
-        .union(
-            select(Review.id).where(unmatched, results > Review.results_seen),
-            newly_registered.where(unmatched | (Review.planning_frame_uid != "")),
-        )
-    )  # fmt: skip
+    _take_registrations(store)
+    of_patient = select(func.count()).where(Job.patient_id == Review.patient_id).correlate(Review)
+    results = of_patient.where(Job.lesion_count.is_not(None)).scalar_subquery()
+    has_new_result = (Review.state == ReviewState.UNMATCHED) & (results > Review.results_seen)
     # A result's images are kept only once its report has been written.
-    busy = select(Job.id).where(of_patient, Job.needs_worker).exists()
-    query = select(Review, results, last_registration).where(Review.id.in_(due), ~busy).order_by(Review.id)
-    with store.read() as session:
-        found = session.execute(query).all()
-    for review, count, registration_id in found:
-        _review(store, review, {"results_seen": count, "last_registration_id": registration_id})
+    at_rest = of_patient.where(Job.needs_worker).scalar_subquery() == 0
+    for reason in (Review.due.is_(True), has_new_result):
+        with store.read() as session:
+            found = session.execute(select(Review, results).where(reason, at_rest).order_by(Review.id)).all()
+        for review, results_seen in found:
+            _review(store, review, results_seen)
 
 
 def update_dataset(store: Store) -> None:
@@ -75,11 +67,18 @@ def update_dataset(store: Store) -> None:
         _change(store, review, changes)
 
 
-def _of_patient(total: ColumnElement[int], condition: ColumnElement[bool]) -> ColumnElement[int]:
-    return func.coalesce(select(total).where(condition).correlate(Review).scalar_subquery(), 0)
+def _take_registrations(store: Store) -> None:
+    with store.read() as session:
+        fresh = session.scalars(select(Registration).where(Registration.due)).all()
+    may_change = (Review.state == ReviewState.UNMATCHED) | (Review.planning_frame_uid != "")
+    for registration in fresh:
+        with store.write() as session:
+            of_patient = Review.patient_id == registration.patient_id
+            session.execute(update(Review).where(of_patient, may_change).values(due=True))
+            session.get_one(Registration, registration.id).due = False
 
 
-def _review(store: Store, review: Review, seen: dict[str, int]) -> None:
+def _review(store: Store, review: Review, results_seen: int) -> None:
     # Counted first, so that a file which brings this process down cannot do so for ever.
     _change(store, review, {"attempts": review.attempts + 1})
     try:
@@ -98,7 +97,8 @@ def _review(store: Store, review: Review, seen: dict[str, int]) -> None:
         _change(store, review, {"attempts": review.attempts})  # a full disk is not this file's fault
         raise
     with store.write() as session:
-        session.execute(update(Review).where(Review.id == review.id).values(attempts=0, **seen, **outcome))
+        outcome |= {"due": False, "attempts": 0, "results_seen": results_seen}
+        session.execute(update(Review).where(Review.id == review.id).values(outcome))
         current = session.get_one(Review, review.id)
         settle(session, current, training=store.settings.feedback.dataset is not None)
         if current.state != review.state:
@@ -113,10 +113,12 @@ def _recorded(store: Store, review: Review, found: Comparison) -> dict[str, Any]
         return {"state": ReviewState.ECHO, "note": "", "job_id": job.id}
     write_image(found.contour, contour_file(store, review))
     write_image(found.labels, _labels_file(store, review))
+    flags = [flag["code"] for flag in job.flags if flag["code"] in UNTRAINABLE_FLAGS]
     reasons = {
         "it is not approved": review.approval != Approval.APPROVED,
         "it was approved unchanged": unchanged,
         "the comparison is in doubt": found.doubt,
+        f"the job is flagged {', '.join(flags)}": flags,
         "its GTV holds no voxel of the PET": not to_array(found.labels).any(),
     }
     return asdict(found.agreement) | {

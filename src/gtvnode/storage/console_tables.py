@@ -35,6 +35,7 @@ class PlanningObject(Base):
     sop_instance_uid: Mapped[str]
     patient_id: Mapped[str] = mapped_column(index=True)
     patient_name: Mapped[str]
+    due: Mapped[bool] = mapped_column(default=True, index=True)  # to be looked at, or looked at again
 
 
 class Registration(PlanningObject):
@@ -50,6 +51,12 @@ class Review(PlanningObject):
         Index(None, "state", "id"),
         Index(None, "counted", "job_id"),
         Index(None, "counted", "scanner", "job_id"),
+        # Holds all that the quality figures read, in their order.
+        Index(
+            "ix_reviews_quality",
+            *("counted", "month", "scanner", "model", "approval", "dice", "surface_dice", "added_path_mm"),
+            *("automatic_ml", "planner_ml", "unchanged", "missed", "deleted"),
+        ),
         {"sqlite_autoincrement": True},
     )
 
@@ -62,7 +69,6 @@ class Review(PlanningObject):
     note: Mapped[str] = mapped_column(default="")
     attempts: Mapped[int] = mapped_column(default=0)  # begun and not ended
     results_seen: Mapped[int] = mapped_column(default=0)  # of its patient, when it was last looked at
-    last_registration_id: Mapped[int] = mapped_column(default=0)
 
     job_id: Mapped[int | None] = mapped_column(ForeignKey("jobs.id"), index=True)
     planning_frame_uid: Mapped[str] = mapped_column(default="")  # empty if drawn in the PET's own frame

@@ -10,6 +10,7 @@ const CROSSHAIR_GAP_MM = 6;
 const PLANES = { axial: [0, 1, 2], coronal: [0, 2, 1], sagittal: [1, 2, 0] };
 const onScreen = (axis) => (axis === 2 ? box[1][2] - point[2] : point[axis] - box[0][axis]);
 const inPatient = (axis, mm) => (axis === 2 ? box[1][2] - mm : box[0][axis] + mm);
+const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const stepOf = (axis) => (axis === 2 ? sliceStep : 1);
 
 /** Keeps one request under way and skips those that were overtaken, so fast scrolling never queues up. */
@@ -74,8 +75,11 @@ function makePlane([name, [across, down, through]]) {
       figure.querySelector("output").value = `${"xyz"[through]} = ${Number(asked.get("at")).toFixed(1)} mm`;
     },
   );
-  return () => {
-    const [x, y, gap, { width, height }] = [onScreen(across), onScreen(down), CROSSHAIR_GAP_MM, svg.viewBox.baseVal];
+  const { width, height } = svg.viewBox.baseVal;
+  return (recentre) => {
+    const [x, y, gap, zoom] = [onScreen(across), onScreen(down), CROSSHAIR_GAP_MM, panel.zoom.valueAsNumber];
+    const start = (centre, size) => clamp(centre - size / zoom / 2, 0, size - size / zoom);
+    if (recentre) svg.setAttribute("viewBox", [start(x, width), start(y, height), width / zoom, height / zoom].join(" "));
     const lines = `M0,${y}H${x - gap}M${x + gap},${y}H${width}M${x},0V${y - gap}M${x},${y + gap}V${height}`;
     svg.querySelector(".cross").setAttribute("d", lines);
     slider.value = point[through];
@@ -92,18 +96,18 @@ const readValues = follower(
 );
 const redraws = [...Object.entries(PLANES).map(makePlane), readValues];
 
-function update() {
-  for (const axis of [0, 1, 2]) point[axis] = Math.min(Math.max(point[axis], box[0][axis]), box[1][axis]);
+function update(recentre = false) {
+  for (const axis of [0, 1, 2]) point[axis] = clamp(point[axis], box[0][axis], box[1][axis]);
   point[2] = sliceZ + sliceStep * Math.round((point[2] - sliceZ) / sliceStep); // onto a contoured slice
   for (const slider of panel.querySelectorAll(".slider")) slider.querySelector("output").value = slider.querySelector("input").value;
-  for (const redraw of redraws) redraw();
+  for (const redraw of redraws) redraw(recentre);
 }
 
-panel.addEventListener("input", update);
+panel.addEventListener("input", (event) => update(event.target === panel.zoom));
 panel.addEventListener("click", (event) => {
   const button = event.target.closest("button")?.dataset;
   if (button?.point) Object.assign(point, JSON.parse(button.point));
   if (button?.window) [panel.level.value, panel.width.value] = JSON.parse(button.window);
-  if (button) update();
+  if (button) update(Boolean(button.point));
 });
 update();

@@ -17,12 +17,14 @@ def _create_planning_table(name: str, *more: sa.schema.SchemaItem) -> None:
         *_required(sa.Integer(), "id"),
         *_required(sa.DateTime(), "received_at"),
         *_required(sa.Text(), "digest", "source", "sop_instance_uid", "patient_id", "patient_name"),
+        *_required(sa.Boolean(), "due"),
         *more,
         sa.PrimaryKeyConstraint("id", name=f"pk_{name}"),
         sa.UniqueConstraint("digest", name=f"uq_{name}_digest"),
         sqlite_autoincrement=True,
     )
-    op.create_index(f"ix_{name}_patient_id", name, ["patient_id"])
+    for column in ("patient_id", "due"):
+        op.create_index(f"ix_{name}_{column}", name, [column])
 
 
 def upgrade() -> None:
@@ -32,7 +34,7 @@ def upgrade() -> None:
         "reviews",
         *_required(sa.String(16), "approval", "state"),
         *_required(sa.Boolean(), "counted", "training_due"),
-        *_required(sa.Integer(), "attempts", "results_seen", "last_registration_id"),
+        *_required(sa.Integer(), "attempts", "results_seen"),
         *(sa.Column(name, sa.Integer()) for name in ("job_id", "missed", "deleted")),
         *(sa.Column(name, sa.Double()) for name in measures),
         sa.Column("unchanged", sa.Boolean()),
@@ -49,6 +51,8 @@ def upgrade() -> None:
         ["counted", "scanner", "job_id"],
     ):
         op.create_index(f"ix_reviews_{'_'.join(columns)}", "reviews", columns)
+    groups = ("counted", "month", "scanner", "model", "approval")
+    op.create_index("ix_reviews_quality", "reviews", [*groups, *measures, "unchanged", "missed", "deleted"])
 
     op.create_table(
         "users",
