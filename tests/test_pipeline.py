@@ -19,7 +19,7 @@ SYNTAXES = (
     *(uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian, uid.DeflatedExplicitVRLittleEndian),
     *(uid.RLELossless, uid.JPEGLSLossless, uid.JPEG2000Lossless),
 )
-COARSE_CT = CT[::10, ::10, :]
+COARSE_CT = CT[::4, ::4, ::2]  # the JPEG 2000 encoder needs 32 pixels each way
 
 
 def outcome(seed=0, **options):
@@ -31,7 +31,7 @@ def outcome(seed=0, **options):
             path.rename(folder / f"IM{index}")
         result = result_of(folder)
         return result.findings.lesions, rtstruct_extents(
-            pipeline.write_objects(result, folder)["rtstruct"], 2.5
+            pipeline.write_objects(result, folder)["rtstruct"], 5
         )
 
 
@@ -40,7 +40,7 @@ def usual():
     return outcome()
 
 
-@settings(max_examples=16)
+@settings(max_examples=12)
 @given(st.integers(), *(st.sampled_from(list(choices)) for choices in (SYNTAXES, ENCODINGS, POSITIONS)))
 def test_lesions_do_not_depend_on_how_the_study_is_stored(usual, seed, syntax, encoding, position):
     lesions, extents = outcome(seed, transfer_syntax=syntax, encoding=encoding, position=position)

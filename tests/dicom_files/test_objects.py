@@ -148,10 +148,8 @@ def test_dcmqi_reads_the_same_segments(written, tmp_path):
             sitk.ReadImage(tmp_path / f"{number}.nii.gz"), labels, sitk.sitkNearestNeighbor
         )
         assert np.array_equal(to_array(theirs) > 0, to_array(labels) == number)
-    colour = highdicom.color.CIELabColor.from_dicom_value(
-        pydicom.dcmread(folder / "seg.dcm").SegmentSequence[1].RecommendedDisplayCIELabValue
-    )
-    assert colour.to_rgb() == pytest.approx((48, 96, 192), abs=20)
+    (second,) = json.loads((tmp_path / "meta.json").read_text())["segmentAttributes"][1]
+    assert second["recommendedDisplayRGBValue"] == pytest.approx([48, 96, 192], abs=2)
 
 
 def test_dcmqi_and_highdicom_read_the_same_measurements(written, tmp_path):

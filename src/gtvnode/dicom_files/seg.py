@@ -25,7 +25,8 @@ from gtvnode.engine.features import label_boxes
 from gtvnode.engine.findings import Lesion
 from gtvnode.engine.volumes import points_mm, to_array
 
-_SRGB_TO_XYZ_D50 = np.array([[0.4361, 0.3851, 0.1431], [0.2225, 0.7169, 0.0606], [0.0139, 0.0971, 0.7141]])
+# With the D65 white point, which is how DCMTK and highdicom convert back.
+_SRGB_TO_XYZ = np.array([[0.4124, 0.3576, 0.1805], [0.2126, 0.7152, 0.0722], [0.0193, 0.1192, 0.9505]])
 
 
 def write_seg(result: Result, path: Path) -> Path:
@@ -161,7 +162,7 @@ def _cielab(colour: str) -> list[int]:
     """In the scaled form of PS3.3 C.10.7.1.1."""
     rgb = np.array(list(bytes.fromhex(colour[1:]))) / 255
     linear = np.where(rgb > 0.04045, ((rgb + 0.055) / 1.055) ** 2.4, rgb / 12.92)
-    xyz = _SRGB_TO_XYZ_D50 @ linear / _SRGB_TO_XYZ_D50.sum(axis=1)
+    xyz = _SRGB_TO_XYZ @ linear / _SRGB_TO_XYZ.sum(axis=1)
     x, y, z = np.where(xyz > 0.008856, np.cbrt(xyz), 7.787 * xyz + 16 / 116)
     scaled = np.array([(116 * y - 16) / 100, (500 * (x - y) + 128) / 255, (200 * (y - z) + 128) / 255])
     return np.rint(np.clip(scaled, 0, 1) * 0xFFFF).astype(int).tolist()
