@@ -63,11 +63,13 @@ def segment(pet: Series, suv: SuvImage, segmenter: Segmenter, ct: Series | None)
 def analyse_mask(study: Study, path: Path, patterns: Sequence[str] = ()) -> Analysis:
     """A given mask takes the network's place."""
     suv = read_fdg_suv(study.pet)
-    masks = read_masks(path, suv.image, study.pet, patterns, study.series)
-    masks = masks if patterns else _tumours(masks, path)
+    regions = read_masks(path, suv.image, study.pet, patterns, study.series)
+    masks = regions if patterns else _tumours(regions, path)
+    used = {mask.number for mask in masks}
+    unused = tuple(f"region {one.name}: it is not a GTV" for one in regions if one.number not in used)
     labels = label_map(masks, suv.image)
     findings = describe_mask(suv.image, labels)
-    return Analysis(study.pet, suv, replace(findings, flags=tuple(_mask_flags(masks, labels))))
+    return Analysis(study.pet, suv, replace(findings, flags=tuple(_mask_flags(masks, labels))), unused)
 
 
 def read_fdg_suv(pet: Series) -> SuvImage:
@@ -91,7 +93,7 @@ def conclude(
     gathered = [*suv.flags, *findings.flags, *flags]
     known = {flag.code for flag in gathered}
     gathered += [flag for flag in _study_flags(pet, ct, rois) if flag.code not in known]
-    return Result(pet, ct, suv, findings, tuple(rois), tuple(gathered), tuple(passed_over))
+    return Result(pet, ct, suv, findings, tuple(rois), tuple(gathered), (*passed_over, *analysis.passed_over))
 
 
 def write_objects(
@@ -127,7 +129,7 @@ def warm_up() -> None:
 
 def _tumours(masks: list[Mask], path: Path) -> list[Mask]:
     """A structure set also holds organs and the body, which must not come back as GTVs."""
-    marked = [mask for mask in masks if mask.purpose == "GTV" or "gtv" in mask.name.casefold()]
+    marked = [mask for mask in masks if mask.purpose == "GTV" or mask.name.upper().startswith("GTV")]
     if not marked and len(masks) > 1 and any(mask.purpose for mask in masks):
         names = ", ".join(mask.name for mask in masks)
         raise RefusedInput(

@@ -168,3 +168,12 @@ def test_other_programs_find_the_same_region_with_its_hole_and_island(tmp_path, 
     for theirs in (by_plastimatch, by_rt_utils.transpose(2, 0, 1)):
         assert np.all(theirs[ndimage.binary_erosion(ours, in_plane)])
         assert not np.any(theirs[~ndimage.binary_dilation(ours, in_plane)])
+
+
+@given(st.integers(0, 2**32), st.integers(1, 5), st.floats(0.05, 0.9))
+def test_a_ragged_mask_gives_valid_contours_of_about_its_volume(cts, seed, step_mm, density):
+    inside = np.random.default_rng(seed).random((5, 9, 9)) < density
+    contours = trace(SUV, (slice(15, 20), slice(20, 29), slice(20, 29)), inside, cts[step_mm]).contours
+    assert min(len(contour.points_mm) for contour in contours) >= 3
+    area = sum(shapely.Polygon(contour.points_mm).area for contour in contours)
+    assert area * step_mm == pytest.approx(64 * inside.sum(), rel=0.03)

@@ -133,12 +133,14 @@ def test_regions_are_chosen_by_name_in_any_letter_case(tmp_path, study, patterns
 
 
 def test_organs_do_not_come_back_as_gtvs(tmp_path, study):
-    rois = {"Body": [square(20, z) for z in HEIGHTS], "Tumour": [square(2, z) for z in HEIGHTS]}
+    rois = {"Body-GTV": [square(20, z) for z in HEIGHTS], "Tumour": [square(2, z) for z in HEIGHTS]}
     path = structure_set(tmp_path / "rs", rois, purposes=("EXTERNAL", "GTV"))
-    assert [lesion.number for lesion in pipeline.analyse_mask(study, path).findings.lesions] == [2]
+    analysis = pipeline.analyse_mask(study, path)
+    assert [lesion.number for lesion in analysis.findings.lesions] == [2]
+    assert analysis.passed_over == ("region Body-GTV: it is not a GTV",)
     assert codes(pipeline.analyse_mask(study, path, ["*"]).findings.flags) == ["mask_overlap"]
     structure_set(path, rois, purposes=("EXTERNAL", "ORGAN"))
-    with pytest.raises(RefusedInput, match="choose with --roi from Body, Tumour"):
+    with pytest.raises(RefusedInput, match="choose with --roi from Body-GTV, Tumour"):
         pipeline.analyse_mask(study, path)
 
 

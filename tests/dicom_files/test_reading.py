@@ -21,7 +21,7 @@ from gtvnode.dicom_files.header import read_header
 from gtvnode.dicom_files.pixels import read_hu
 from gtvnode.dicom_files.selection import choose_pets, open_study
 from gtvnode.dicom_files.synthetic import POSITIONS, SyntheticStudy, write_ct, write_pet
-from gtvnode.engine.volumes import resample_like, same_grid, to_array
+from gtvnode.engine.volumes import resample_like, same_grid, to_array, upright_grid
 from gtvnode.errors import RefusedInput
 
 SMALL = SUV[:, :, 14:22]
@@ -180,6 +180,14 @@ def test_the_corrected_pet_and_its_ct_are_picked_and_the_rest_explained(tmp_path
     assert (chosen.pet.label, chosen.ct.label) == ("PT series 11", "CT series 21")
     reasons = ["attenuation", "derived", "frame of reference", "another patient", "covers more", "scout"]
     assert all(reason in line for reason, line in zip(reasons, chosen.passed_over, strict=True))
+
+
+def test_a_short_ct_of_the_neck_beats_a_long_one_of_the_body(tmp_path):
+    study = SyntheticStudy()
+    write_pet(tmp_path / "PT", upright_grid((0, 0, 0), 50, (2, 2, 21)), study)
+    write_ct(tmp_path / "body", upright_grid((0, 0, 0), 50, (2, 2, 15)), study)
+    write_ct(tmp_path / "neck", upright_grid((0, 0, 700), 50, (2, 2, 5)), study)
+    assert open_study(tmp_path).ct.z_range_mm == (700, 900)
 
 
 def test_two_good_pets_are_two_jobs(tmp_path):

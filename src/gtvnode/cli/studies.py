@@ -64,9 +64,8 @@ def process(
         analysis = pipeline.analyse_mask(study, mask, roi or ())
     else:
         model_folder = resolve_model(model, config)
-        converted = pipeline.read_fdg_suv(
-            study.pet
-        )  # before torch is loaded, so that a refusal comes at once
+        # Before torch is loaded, so that a refusal comes at once.
+        converted = pipeline.read_fdg_suv(study.pet)
 
         from gtvnode.engine.segmenter import Segmenter
 

@@ -25,6 +25,7 @@ class Analysis:
     pet: Series
     suv: SuvImage
     findings: Findings
+    passed_over: tuple[str, ...] = ()  # the regions of a given mask that were not used
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 
 from gtvnode.dicom_files.folder import scan_folder
@@ -9,6 +10,7 @@ from gtvnode.dicom_files.series import Series, group_series
 from gtvnode.errors import RefusedInput
 
 _COVER_STEP_MM = 20  # CTs whose cover differs by less are equally good
+_HEAD_AND_NECK_MM = 350  # from the top of a whole-body PET
 
 
 @dataclass(frozen=True)
@@ -98,9 +100,10 @@ def _pet_rank(pet: Series) -> tuple[bool, bool]:
     return pet.is_axial, "DERIVED" not in pet.first.image_type
 
 
-def _cover_mm(pet: Series, ct: Series) -> float:
+def _cover_mm(pet: Series, ct: Series, top_mm: float = inf) -> float:
+    """How much of the PET, or of its uppermost part, the CT covers."""
     (pet_low, pet_high), (ct_low, ct_high) = pet.z_range_mm, ct.z_range_mm
-    return min(pet_high, ct_high) - max(pet_low, ct_low)
+    return min(pet_high, ct_high) - max(pet_low, ct_low, pet_high - top_mm)
 
 
 def _ct_mismatch(pet: Series, ct: Series) -> str | None:
@@ -114,5 +117,5 @@ def _ct_mismatch(pet: Series, ct: Series) -> str | None:
 
 
 def _ct_rank(pet: Series, ct: Series) -> tuple[object, ...]:
-    cover = round(_cover_mm(pet, ct) / _COVER_STEP_MM)
+    cover = [round(_cover_mm(pet, ct, top_mm) / _COVER_STEP_MM) for top_mm in (_HEAD_AND_NECK_MM, inf)]
     return cover, ct.gap is None, "DERIVED" not in ct.first.image_type, -round(ct.step_mm, 1), ct.uid

@@ -85,7 +85,7 @@ class _View:
 
     def picture(self, flat: np.ndarray, resampling: Image.Resampling) -> Image.Image:
         rows = flat if self.axes[1] > self.axes[0] else flat.T
-        upright = np.flip(rows, np.flatnonzero(self.reversed[::-1]).tolist())
+        upright = np.flip(rows, tuple(np.flatnonzero(self.reversed[::-1]).tolist()))
         return Image.fromarray(np.ascontiguousarray(upright)).resize(self.size.tolist(), resampling)
 
     def pixel(self, point_mm: ArrayLike) -> np.ndarray:
