@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import SimpleITK as sitk
 from scipy import ndimage
 
 from gtvnode.engine.findings import Candidate, Lesion
 from gtvnode.engine.flags import Flag, FlagCode
 from gtvnode.engine.outline import Focus, Probabilities
 from gtvnode.engine.tissue import TRAIT_NAMES
-from gtvnode.engine.volumes import array_spacing_mm, crop, grow_box, resample_like, to_array
+from gtvnode.engine.volumes import array_spacing_mm, crop, grow_box, resample_like, to_array, voxel_ml
 
 _LOW_SUV = 4.0
 _LOW_CONFIDENCE = 0.9
@@ -18,6 +19,7 @@ _HOT_BACKGROUND_SHARE = 0.6
 _LEAST_SPHERICITY = 0.55
 _MOST_DISSENT = 0.15
 _BRAIN_GAP_MM = 5.0
+_LEAST_BRAIN_ML, _BRAIN_SUV = 200, (1.5, 25)
 _NOTABLE_SHARE = 0.2  # of the whole GTV's volume
 _NOTABLE_CANDIDATE = 0.4
 _TRAIT_MARGIN = 1.25
@@ -60,13 +62,26 @@ def edge_flags(found: Probabilities, points_mm: np.ndarray) -> Iterator[Flag]:
         )
 
 
+def _brain_flags(found: Probabilities, brain: sitk.Image) -> Iterator[Flag]:
+    """The brain's uptake varies little between patients, so it shows a wrong dose or weight."""
+    on_pet = resample_like(brain, found.suv)
+    values = to_array(found.suv)[to_array(on_pet) > 0.5]
+    if values.size * voxel_ml(found.suv) > _LEAST_BRAIN_ML:
+        suv = float(np.median(values))
+        if not _BRAIN_SUV[0] <= suv <= _BRAIN_SUV[1]:
+            advice = "check RadionuclideTotalDose and PatientWeight"
+            yield Flag(FlagCode.SUV_IMPLAUSIBLE, f"SUV may be wrong: the brain's is {suv:.1f}; {advice}.")
+
+
 def case_flags(
     found: Probabilities,
     lesions: Sequence[Lesion],
     candidates: Sequence[Candidate],
     familiar: dict[str, tuple[float, float]],
 ) -> Iterator[Flag]:
-    yield from found.location.flags if found.location else ()
+    if found.location:
+        yield from found.location.flags
+        yield from _brain_flags(found, found.location.brain)
     for trait, (least, most) in familiar.items():
         if not least / _TRAIT_MARGIN <= (value := found.traits[trait]) <= most * _TRAIT_MARGIN:
             trained = f"the model was trained on {least:.2g} to {most:.2g}"

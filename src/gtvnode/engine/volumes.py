@@ -1,7 +1,10 @@
 """Voxels with their geometry. SimpleITK counts (x, y, z), NumPy (z, y, x); only this module converts."""
 
+import gzip
+import zlib
 from collections.abc import Sequence
 from itertools import product
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,7 @@ from numpy.typing import ArrayLike
 from gtvnode.errors import RefusedInput
 
 Box = tuple[slice, ...]  # in array order
+_MOST_VOXELS = 500_000_000
 
 
 def to_array(image: sitk.Image) -> np.ndarray:
@@ -122,11 +126,29 @@ def same_grid(one: sitk.Image, other: sitk.Image) -> bool:
     )
 
 
+def _check_whole(path: Path, header: sitk.ImageFileReader) -> None:
+    """ITK reads a cut-off NIfTI without complaint and fills the rest with zeros."""
+    if header.HasMetaDataKey("vox_offset"):
+        voxel_bytes = prod(header.GetSize()) * int(header.GetMetaData("bitpix")) // 8
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            file.seek(int(float(header.GetMetaData("vox_offset"))) + voxel_bytes - 1)
+            if not file.read(2):  # reading past the end makes gzip check its checksum too
+                raise EOFError
+
+
 def read_image(path: Path, pixel_type: int = sitk.sitkUnknown) -> sitk.Image:
+    reader = sitk.ImageFileReader()
+    reader.SetFileName(str(path))
+    reader.SetOutputPixelType(pixel_type)
     try:
-        image = sitk.ReadImage(path, pixel_type)
+        reader.ReadImageInformation()
+        if reader.GetDimension() != 3 or reader.GetNumberOfComponents() != 1:
+            raise RefusedInput(f"{path.name} is not a three-dimensional image")
+        if prod(reader.GetSize()) > _MOST_VOXELS:
+            raise RefusedInput(f"{path.name} has more than the limit of {_MOST_VOXELS:,} voxels")
+        _check_whole(path, reader)
+        return reader.Execute()
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise RefusedInput(f"{path.name} is truncated or damaged") from None
     except RuntimeError:
         raise RefusedInput(f"{path.name} is missing, or is not an image that can be read") from None
-    if image.GetDimension() != 3 or image.GetNumberOfComponentsPerPixel() != 1:
-        raise RefusedInput(f"{path.name} is not a three-dimensional image")
-    return image

@@ -70,7 +70,7 @@ class PatchSampler:
 
         # Offsets are places in the varied patient, from the middle of the volume.
         centre = np.linalg.solve(matrix, self._centre(rng, case, size) - middle - shift)
-        if self._recipe.placement is not None:
+        if self._settings.window is None:  # a single pass never looks beyond the volume either
             room = np.maximum(size - patch, 0) / 2
             centre = centre.clip(-room, room)
         centre = np.round(centre + (size - patch) / 2) - (size - patch) / 2
@@ -84,6 +84,12 @@ class PatchSampler:
             return torch.tensordot(self._tensor(transform), offsets, 1) + bend
 
         mode, at = "bilinear" if warped else "nearest", positions(matrix)
+        labels = case.array("labels")[None]
+        if varied.trim:
+            first, last = (rng.uniform(-1, 1, (2, 3)).clip(0) * varied.trim * size).astype(int)
+            kept = tuple(map(slice, first, size - last))
+            volumes, labels = volumes[:, *kept], labels[:, *kept]
+            at -= self._tensor(first)[:, None, None, None]
         values = _sample(volumes, at, mode)
         mirrored = values[0]
         if self._settings.inputs == "anatomical":
@@ -93,7 +99,7 @@ class PatchSampler:
         inputs = network_input(
             self._settings, values, mirrored, offsets.movedim(0, -1), case.traits["tissue_suv"]
         )
-        return inputs, _sample(case.array("labels")[None], at, "nearest")
+        return inputs, _sample(labels, at, "nearest")
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self._device)

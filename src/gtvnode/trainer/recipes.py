@@ -14,6 +14,7 @@ class Augmentation:
     warp_share: float = 1.0  # the rest are cut out as they are, and keep their sharpness
     anchor_error_mm: tuple[float, float, float] = (0, 0, 0)  # standard deviations along (z, y, x)
     gain: float = 0.0  # the standard deviation of the uptake's log scale
+    trim: float = 0.0  # the most that is cut off each side, so that a crop's edges do not point to its tumour
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ RECIPES = {
         Recipe(
             "anywhere",
             "suv",
-            Augmentation(20, 0.3, (0, 1, 2), 1.5, 0.5, gain=0.3),
+            Augmentation(20, 0.3, (0, 1, 2), 1.5, 0.5, gain=0.3, trim=0.4),
             placement=(0.55, 0.2),
             width=0.5,
             unet_norm="batch",
