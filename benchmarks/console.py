@@ -75,7 +75,9 @@ def fill(store, count):
             }
             what = {"digest": str(number), "job_id": number, "month": f"{at:%Y-%m}", "counted": True}
             text = dict.fromkeys(("sop_instance_uid", "label", "written", "study_date"), "")
-            reviews.append(about | figures | what | text | {"state": "compared", "approval": "approved"})
+            reviews.append(
+                about | figures | what | text | {"state": "compared", "approval": "approved", "due": False}
+            )
     sent = [
         {"job_id": job["id"], "destination": "tps", "kind": k, "state": "sent"}
         for job in jobs
@@ -106,7 +108,7 @@ def fetch_ms(connection, cookie, path):
 
 
 def keep_busy(port, cookie, paths, stop, served):
-    os.nice(19)
+    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     deadline = time.monotonic() + LONGEST_LOAD_S
 
     def client(first):

@@ -20,6 +20,7 @@ def test_feedback_and_every_page_on_postgresql(tmp_path, postgres_url):  # noqa:
         client = Client(node.settings.console.url)
         client.sign_in("ada")
         eventually(lambda: "send the rigid" in client.get("/quality").text)
+        assert "send the rigid" in client.get("/jobs/1").text
         node.send([write_registration(tmp_path / "reg", ours, "1.2.3", np.eye(4))])
         eventually(lambda: "Kept for training as case_00001" in client.get("/jobs/1").text)
         pages = ["/?flagged=on&search=x&since=2020-01-01", "/", "/quality", "/models", "/system", "/audit"]

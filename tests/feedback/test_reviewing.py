@@ -30,7 +30,7 @@ from sqlalchemy import delete, select
 from gtvnode.config.settings import Settings
 from gtvnode.dicom_files.synthetic import SyntheticStudy
 from gtvnode.dicom_node.extensions import Extensions
-from gtvnode.feedback.inbox import keep_planning_object, remove_old_planning_objects
+from gtvnode.feedback.inbox import keep_planning_object, remove_old_planning_objects, stored_file
 from gtvnode.feedback.kept import keep_images, open_kept, remove_old_kept_images
 from gtvnode.feedback.quality import assess_quality
 from gtvnode.feedback.reviewing import review_waiting, update_dataset
@@ -397,12 +397,14 @@ def test_an_approval_works_after_the_images_are_gone_until_the_crop_goes_too(exa
     assert assess_quality(store).overall.cases == len(late.cases()) == 1
 
 
-def test_a_damaged_structure_set_is_listed_and_holds_nothing_up(exam):
+def test_a_damaged_or_lost_structure_set_is_listed_and_holds_nothing_up(exam):
+    exam.node.send([exam.structure_set(exam.edit)])
+    stored_file(exam.node.store, exam.reviews()[0]).unlink()
     damaged = pydicom.dcmread(exam.structure_set(exam.edit))
     damaged.ROIContourSequence[0].ContourSequence[0].ContourData.pop()
     damaged.save_as(exam.folder / "damaged")
     exam.send(exam.folder / "damaged", exam.structure_set(exam.edit))
-    assert [review.state for review in exam.reviews()] == ["skipped", "compared"]
+    assert [review.state for review in exam.reviews()] == ["skipped", "skipped", "compared"]
 
 
 def test_a_case_that_cannot_be_written_is_added_later(exam):

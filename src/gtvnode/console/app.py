@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gtvnode.console import job_pages, monitoring, sign_in, site_pages, viewer
 from gtvnode.console.access import NotSignedIn, Throttle, is_private, signed_in
+from gtvnode.console.pacing import Pacer
 from gtvnode.console.process import PeerCheck
 from gtvnode.console.rendering import page, static_file
 from gtvnode.errors import RefusedInput
@@ -43,8 +44,9 @@ def make_app(store: Store, check_peer: PeerCheck) -> FastAPI:
     app.state.check_peer, app.state.throttle = check_peer, Throttle()
     for public in (sign_in, monitoring):
         app.include_router(public.router)
+    checks = [Depends(signed_in), Depends(Pacer(store).wait)]
     for private in (job_pages, viewer, site_pages):
-        app.include_router(private.router, dependencies=[Depends(signed_in)])
+        app.include_router(private.router, dependencies=checks)
     app.add_api_route("/{name:path}", _static_file, dependencies=[Depends(signed_in)])
     app.add_exception_handler(NotSignedIn, _ask_to_sign_in)
     for kind in (HTTPException, RequestValidationError, RefusedInput, OSError, Exception):

@@ -12,7 +12,7 @@ from gtvnode.console.rendering import page
 from gtvnode.engine.features import FEATURES
 from gtvnode.errors import RefusedInput
 from gtvnode.feedback.kept import open_kept
-from gtvnode.feedback.records import counted_reviews, reviews_of
+from gtvnode.feedback.records import counted_reviews, reviews_of, uncompared_reviews
 from gtvnode.storage import jobs
 from gtvnode.storage.store import Store
 from gtvnode.storage.tables import UNFINISHED, Job
@@ -75,6 +75,7 @@ def job_page(request: Request, store: TheStore, job: TheJob) -> Response:
         result=read_result(store, job),
         features=FEATURES,
         reviews=reviews_of(store, job.id),
+        uncompared=uncompared_reviews(store, job.patient_id),
         events=jobs.list_audit(store, job.id),
         downloads=_downloads(store, job),
         has_images=open_kept(store, job) is not None,

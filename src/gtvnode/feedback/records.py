@@ -9,6 +9,8 @@ from gtvnode.storage.console_tables import Approval, Review, ReviewState
 from gtvnode.storage.store import Store
 from gtvnode.storage.tables import Job
 
+LISTED = 15
+
 
 def reviews_of(store: Store, job_id: int) -> list[Review]:
     """The one that counts first, then the newest."""
@@ -30,11 +32,14 @@ def latest_counted(store: Store, limit: int) -> list[Review]:
         return list(session.scalars(query))
 
 
-def uncompared_reviews(store: Store, limit: int = 20) -> list[Review]:
+def uncompared_reviews(store: Store, patient_id: str | None = None) -> list[Review]:
+    """The latest in each state, so that many sets without a GTV cannot hide one that lacks a registration."""
+    latest = select(Review).order_by(Review.id.desc()).limit(LISTED)
+    if patient_id is not None:
+        latest = latest.where(Review.patient_id == patient_id)
     states = (ReviewState.WAITING, ReviewState.UNMATCHED, ReviewState.SKIPPED)
-    query = select(Review).where(Review.state.in_(states)).order_by(Review.id.desc()).limit(limit)
     with store.read() as session:
-        return list(session.scalars(query))
+        return [review for state in states for review in session.scalars(latest.where(Review.state == state))]
 
 
 def settle(session: Session, changed: Review, training: bool) -> None:

@@ -91,11 +91,13 @@ def _review(store: Store, review: Review, results_seen: int) -> None:
         state = ReviewState.UNMATCHED if isinstance(refusal, Unmatched) else ReviewState.SKIPPED
         note = str(refusal).replace(stored_file(store, review).name, "the structure set")
         outcome = {"state": state, "note": note}
-        if review.state == ReviewState.COMPARED and state == ReviewState.SKIPPED:
-            outcome = {}  # its files have expired, which does not undo the comparison
+    except FileNotFoundError:
+        outcome = {"state": ReviewState.SKIPPED, "note": "a file that it needs is gone"}
     except OSError:
         _change(store, review, {"attempts": review.attempts})  # a full disk is not this file's fault
         raise
+    if review.state == ReviewState.COMPARED and outcome["state"] == ReviewState.SKIPPED:
+        outcome = {}  # its files have expired, which does not undo the comparison
     with store.write() as session:
         outcome |= {"due": False, "attempts": 0, "results_seen": results_seen}
         session.execute(update(Review).where(Review.id == review.id).values(outcome))
