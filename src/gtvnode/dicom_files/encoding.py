@@ -1,27 +1,25 @@
-"""Encodes attributes, given by keyword, as a DICOM file in explicit VR little endian (PS3.5, PS3.10).
+"""Builds pydicom data sets from plain dictionaries of keywords, and writes them.
 
-The results of one study are some ten thousand small elements. Built as pydicom or highdicom objects they
-would take longer than the rest of the job together. The tests read every object back with both.
+highdicom's constructors copy and check every source image, and a result needs only their UIDs. The tests read
+every object back with highdicom.
 """
 
-import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
-from uuid import uuid4
 
-from pydicom.uid import ExplicitVRLittleEndian
-from pydicom.valuerep import EXPLICIT_VR_LENGTH_32, MAX_VALUE_LEN
+from pydicom import charset, dcmwrite
+from pydicom.dataelem import DataElement, RawDataElement
+from pydicom.dataset import Dataset, FileMetaDataset
+from pydicom.tag import BaseTag, Tag
+from pydicom.uid import UID, ExplicitVRLittleEndian, generate_uid
+from pydicom.valuerep import MAX_VALUE_LEN, STR_VR
 
 from gtvnode import __version__
-from gtvnode.dicom_files.elements import BINARY_FORMATS, ITEM, tag_and_vr
+from gtvnode.dicom_files.elements import tag_and_vr
 
 IMPLEMENTATION_UID = "2.25.141846733951846013571470927386620871093"
-MAX_SHORT_VALUE_BYTES = 0xFFFE
-
-_ITEM_TAG = struct.pack("<HH", ITEM >> 16, ITEM & 0xFFFF)
-_pack_long, _pack_short = struct.Struct("<I").pack, struct.Struct("<H").pack
 
 
 class Typed(NamedTuple):
@@ -42,11 +40,11 @@ class Code(NamedTuple):
 
 
 def new_uid() -> str:
-    return f"2.25.{uuid4().int}"
+    return str(generate_uid(prefix=None))
 
 
 @cache
-def coded(code: Code) -> tuple[bytes]:
+def coded(code: Code) -> tuple[Dataset]:
     """A code sequence of one item."""
     keyword = "CodeValue" if len(code.value) <= MAX_VALUE_LEN["SH"] else "LongCodeValue"
     return (
@@ -54,68 +52,44 @@ def coded(code: Code) -> tuple[bytes]:
     )
 
 
-def encode(attributes: Attributes) -> bytes:
-    """The result may stand as an item, so one that is used many times need be encoded only once."""
-    elements = []
-    for key, value in attributes.items():
-        tag, prefix, pack_length, convert, padding = _layout(key)
-        data = b"" if value is None else value if isinstance(value, bytes) else convert(value)
-        if len(data) % 2:
-            data += padding
-        elements.append((tag, prefix + pack_length(len(data)) + data))
-    elements.sort()
-    return b"".join([element for _, element in elements])
+def encode(attributes: Attributes) -> Dataset:
+    """The result may stand as an item, so one that is used many times need be built only once."""
+    elements = (_element(key, value) for key, value in attributes.items())
+    dataset = Dataset({element.tag: element for element in elements})
+    # Told that it was read like this, pydicom leaves raw values as they are: names stay byte for byte.
+    declared = "SpecificCharacterSet" in attributes and dataset.SpecificCharacterSet
+    encodings = charset.convert_encodings(declared) if declared else charset.default_encoding
+    dataset.set_original_encoding(False, True, encodings)
+    return dataset
 
 
 def write_dicom(path: Path, attributes: Attributes) -> Path:
-    meta = encode(
-        {
-            "FileMetaInformationVersion": b"\0\1",
-            "MediaStorageSOPClassUID": attributes["SOPClassUID"],
-            "MediaStorageSOPInstanceUID": attributes["SOPInstanceUID"],
-            "TransferSyntaxUID": ExplicitVRLittleEndian,
-            "ImplementationClassUID": IMPLEMENTATION_UID,
-            "ImplementationVersionName": f"GTVNODE {__version__}",
-        }
-    )
-    meta_length = encode({"FileMetaInformationGroupLength": len(meta)})
-    path.write_bytes(b"".join([bytes(128), b"DICM", meta_length, meta, encode(attributes)]))
+    dataset = encode(attributes)
+    dataset.file_meta = FileMetaDataset()
+    dataset.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
+    dataset.file_meta.ImplementationClassUID = UID(IMPLEMENTATION_UID)
+    dataset.file_meta.ImplementationVersionName = f"GTVNODE {__version__}"
+    dcmwrite(path, dataset, enforce_file_format=True)
     return path
 
 
-@cache
-def _layout(key: str | Typed) -> tuple[int, bytes, Callable[[int], bytes], Callable[[Any], bytes], bytes]:
-    tag, vr = tag_and_vr(key) if isinstance(key, str) else key
-    prefix = struct.pack("<HH2s", tag >> 16, tag & 0xFFFF, vr.encode())
-    padding = b"\0" if vr in ("UI", "OB", "OW") else b" "
-    if vr in EXPLICIT_VR_LENGTH_32:
-        return tag, prefix + b"\0\0", _pack_long, _converter(vr), padding
-    return tag, prefix, _pack_short, _converter(vr), padding
-
-
-def _converter(vr: str) -> Callable[[Any], bytes]:
+def _element(key: str | Typed, value: Any) -> DataElement | RawDataElement:
+    number, vr = tag_and_vr(key) if isinstance(key, str) else key
+    tag = BaseTag(number)
     if vr == "SQ":
-        return _encode_items
-    if vr == "AT":
-        return lambda keyword: struct.pack("<HH", *divmod(tag_and_vr(keyword)[0], 0x10000))
-    if code := BINARY_FORMATS.get(vr):
-        return lambda value: b"".join([struct.pack("<" + code, one) for one in _each(value)])
-    limit = MAX_VALUE_LEN.get(vr)
-
-    def as_text(one: Any) -> str:
-        if vr == "DS":
-            return f"{one:.9g}"  # at most 16 characters
-        text = str(one)
-        return text[: limit - 3] + "..." if limit and len(text) > limit else text
-
-    # ASCII is the part that the character sets have in common, and the source images choose the set.
-    return lambda value: "\\".join(map(as_text, _each(value))).encode("ascii", "replace")
+        return DataElement(tag, vr, [one if isinstance(one, Dataset) else encode(one) for one in value or ()])
+    if vr not in STR_VR:
+        return DataElement(tag, vr, Tag(value) if vr == "AT" else value)
+    if not isinstance(value, bytes):
+        parts = value if isinstance(value, list | tuple) else () if value is None else (value,)
+        # ASCII is the part that the character sets have in common, and the source images choose the set.
+        value = "\\".join(_text(vr, part) for part in parts).encode("ascii", "replace")
+    value += (b"\0" if vr == "UI" else b" ") * (len(value) % 2)
+    return RawDataElement(tag, vr, len(value), value, 0, False, True)
 
 
-def _each(value: Any) -> list[Any] | tuple[Any, ...]:
-    return value if isinstance(value, list | tuple) else (value,)
-
-
-def _encode_items(items: list[Attributes | bytes]) -> bytes:
-    encoded = [item if isinstance(item, bytes) else encode(item) for item in items]
-    return b"".join([_ITEM_TAG + _pack_long(len(item)) + item for item in encoded])
+def _text(vr: str, value: Any) -> str:
+    if vr == "DS":
+        return f"{value:.9g}"  # at most 16 characters
+    text, limit = str(value), MAX_VALUE_LEN.get(vr)
+    return text[: limit - 3] + "..." if limit and len(text) > limit else text

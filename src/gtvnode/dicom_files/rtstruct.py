@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pydicom import Dataset
 from pydicom.uid import RTStructureSetStorage
 
 from gtvnode.dicom_files.contours import Contour
@@ -79,16 +80,15 @@ def _identity(roi: Roi, result: Result, frame_uid: str) -> dict[str, Any]:
     }
 
 
-def _contours(roi: Roi, images: Sequence[bytes]) -> dict[str, Any]:
+def _contours(roi: Roi, images: Sequence[Dataset]) -> dict[str, Any]:
     def item(number: int, contour: Contour) -> dict[str, Any]:
+        coordinates = b"\\".join([b"%.3f" % value for value in contour.points_mm.ravel().tolist()])
         return {
             "ContourImageSequence": [images[contour.slice_index]],
             "ContourGeometricType": "CLOSED_PLANAR",
             "NumberOfContourPoints": len(contour.points_mm),
             "ContourNumber": number,
-            "ContourData": (b"%.3f\\" * contour.points_mm.size % tuple(contour.points_mm.ravel().tolist()))[
-                :-1
-            ],
+            "ContourData": coordinates,
         }
 
     items = [item(number, contour) for number, contour in enumerate(roi.tracing.contours, 1)]

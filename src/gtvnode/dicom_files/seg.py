@@ -150,7 +150,7 @@ def _frame(result: Result, segment: int, k: int, position_index: int, preserved:
     }
     return {
         "DerivationImageSequence": [derivation],
-        "FrameContentSequence": [{"DimensionIndexValues": (segment, position_index)}],
+        "FrameContentSequence": [{"DimensionIndexValues": [segment, position_index]}],
         "PlanePositionSequence": [
             {"ImagePositionPatient": points_mm(result.findings.labels, (k, 0, 0)).tolist()}
         ],
