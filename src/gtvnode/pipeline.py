@@ -49,9 +49,7 @@ class Segmenter(Protocol):
     def find(self, suv: sitk.Image, ct: sitk.Image | None = None) -> Findings: ...
 
 
-def analyse(
-    pet: Series, segmenter: Segmenter, settings: OutputSettings, ct: Series | None = None
-) -> Analysis:
+def analyse(pet: Series, segmenter: Segmenter, ct: Series | None = None) -> Analysis:
     return segment(pet, read_fdg_suv(pet), segmenter, ct)
 
 

@@ -42,7 +42,7 @@ def edit(paths, change):
 def result_of(folder, labels=None, **settings):
     study, settings = open_study(folder), OutputSettings(**settings)
     if labels is None:
-        analysis = pipeline.analyse(study.pet, InsertFinder(), settings)
+        analysis = pipeline.analyse(study.pet, InsertFinder())
     else:
         suv = read_suv(study.pet)
         on_grid = resample_like(labels, suv.image, sitk.sitkNearestNeighbor)

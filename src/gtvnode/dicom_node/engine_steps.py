@@ -51,7 +51,7 @@ class EngineSteps:
             return None
         self._prepared, key = {}, _identity(pet)
         try:
-            self._prepared[key] = pipeline.analyse(pet, self._segmenter, self._outputs)
+            self._prepared[key] = pipeline.analyse(pet, self._segmenter)
         except RefusedInput:  # the job will say so
             return None
         region = self._prepared[key].findings.region
@@ -94,7 +94,7 @@ class EngineSteps:
 
     def _result(self, task: Task, pet: Series, ct: Series | None) -> pipeline.Result:
         analysis = self._prepared.pop(_identity(pet), None)
-        analysis = analysis or pipeline.analyse(pet, self._segmenter, self._outputs, ct)
+        analysis = analysis or pipeline.analyse(pet, self._segmenter, ct)
         return pipeline.conclude(analysis, ct, self._outputs, passed_over=task.images.passed_over)
 
 
