@@ -8,6 +8,8 @@ full disk is staged through limits.free_disk_mb.
 """
 
 import argparse
+import multiprocessing
+import os
 import random
 import sys
 import tempfile
@@ -16,14 +18,37 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import psutil
-from rig import NodeProcess, Receiver, check_results, small_study, storescu, write_config
+from rig import (
+    NodeProcess,
+    Receiver,
+    Threshold,
+    check_results,
+    small_study,
+    storescu,
+    wait_until,
+    write_config,
+)
 
+from gtvnode.config.settings import load_settings
+from gtvnode.dicom_node import logs
+from gtvnode.dicom_node.extensions import Extensions
+from gtvnode.dicom_node.node import Node, is_running
+from gtvnode.dicom_node.service import Service
 from gtvnode.selftest.loopback import free_port
 from gtvnode.storage.tables import JobState
 
 ENGINE_KILL_SHARE, OUTAGE_SHARE, FULL_DISK_SHARE = 0.15, 0.2, 0.15
+PRELOADED = [
+    "gtvnode.selftest.loopback",
+    "gtvnode.dicom_node.engine_steps",
+    "radiomics",
+    "psutil",
+    "unittest.mock",
+]
 NEVER_S = 10**6  # so that a study which is cut off waits for its sender, and has one input only
 
 
@@ -49,6 +74,36 @@ class Sender(threading.Thread):
                 time.sleep(0.2)
 
 
+class ForkedNode(NodeProcess):
+    """Forked, engine and all, from a process that has done the imports, which would be most of the run."""
+
+    def start(self):
+        data_dir = self.settings.data_dir
+        wait_until(
+            lambda: not (data_dir.exists() and is_running(data_dir))
+        )  # a forked engine shares the lock
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOADED)
+        self.log.write_text("")
+        self._log_from, child = 0, context.Process(target=_serve, args=(self.config, self.log))
+        child.start()
+        self.process = SimpleNamespace(
+            pid=child.pid, poll=lambda: child.exitcode, wait=child.join, terminate=child.terminate
+        )
+
+
+def _serve(config, log):
+    os.setpgrp()
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), sys.stderr.fileno())
+    logs.log_to_stderr()
+    service, settings = Service(), load_settings(config)
+    with (
+        mock.patch("multiprocessing.get_context", return_value=multiprocessing.get_context("fork")),
+        Node(settings, Extensions(make_segmenter=Threshold)) as node,
+    ):
+        service.run(node.worker.has_started)
+
+
 def fill(disk):
     with suppress(OSError), (disk / "ballast").open("ab", buffering=0) as ballast:
         while ballast.write(bytes(2**20)):
@@ -70,7 +125,7 @@ def run(folder, kills, seed, small_disk=None):
             limits={"free_disk_mb": free_disk_mb},
         )
 
-    node, sender = NodeProcess(configure(0)), Sender(folder / "studies", port, seed)
+    node, sender = ForkedNode(configure(0)), Sender(folder / "studies", port, seed)
     sender.start()
     for round_number in range(kills):
         is_full = round_number == 1 or dice.random() < FULL_DISK_SHARE
@@ -95,9 +150,7 @@ def run(folder, kills, seed, small_disk=None):
             node.kill()
         if small_disk:
             (small_disk / "ballast").unlink(missing_ok=True)
-        tally.update(
-            f"killed with a job {state}" for state in {job.state for job in node.jobs()} - {"delivered"}
-        )
+        tally.update(f"killed with a job {state}" for state in node.states() - {"delivered"})
 
     configure(0)
     with receiver, node:

@@ -29,7 +29,7 @@ from gtvnode.dicom_files.header import read_header
 from gtvnode.dicom_files.synthetic import SyntheticStudy, write_ct, write_pet
 from gtvnode.engine.findings import ModelIdentity, Region
 from gtvnode.selftest.loopback import HOST, free_port
-from gtvnode.storage.jobs import is_owed, list_jobs
+from gtvnode.storage.jobs import count_jobs, is_owed, list_jobs
 from gtvnode.storage.store import Store
 from gtvnode.storage.tables import UNFINISHED
 
@@ -248,6 +248,10 @@ class NodeProcess:
     def jobs(self):
         with closing(Store(self.settings)) as store:
             return all_jobs(store)
+
+    def states(self):
+        with closing(Store(self.settings)) as store:
+            return set(count_jobs(store))
 
     def settled_jobs(self, at_least=1, timeout_s=180):
         def settled():

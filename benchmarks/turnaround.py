@@ -11,6 +11,7 @@ study itself. The contenders take turns, and medians are printed.
 import argparse
 import os
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -130,6 +131,7 @@ def main():
     contenders = [] if "baseline" in options.skip else [STOCK] if options.skip else [STOCK, STOCK_NETWORK]
     if contenders and not options.baseline.exists():
         parser.error(f"{options.baseline} is absent: give --baseline, or --skip baseline")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the contenders are stopped too
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         arena = Arena(stack, folder, options.baseline, contenders)

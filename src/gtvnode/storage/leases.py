@@ -85,7 +85,7 @@ def record_outcome(store: Store, job: Job, folder: Path, outcome: Outcome) -> Jo
 def record_report(store: Store, job: Job, seconds: float) -> None:
     with _held(store, job) as (_, held):
         held.timings_s = {**held.timings_s, "report": seconds}
-        held.needs_worker, held.worker = False, ""
+        held.needs_worker, held.worker, held.lease_until = False, "", None
 
 
 def record_failure(store: Store, job: Job, cause: str) -> Job:
