@@ -1,10 +1,10 @@
-"""Finds the data elements of a DICOM file (PS3.5 section 7) and converts only those that are asked for.
+"""Reads a DICOM file with pydicom's parser, and converts only the values that are asked for.
 
-A study has thousands of files, of which a few values each are needed, and a file that is cut off must be
-refused, never half read. pydicom's reader is several times slower at that and forgives truncation, so only
-its dictionary and character sets are used here.
+`dcmread` forgives a file that is cut off and inflates without a limit, so the parser is called directly, on a
+stream that does neither.
 """
 
+import io
 import mmap
 import struct
 import zlib
@@ -14,34 +14,31 @@ from dataclasses import dataclass
 from functools import cache
 from math import isfinite
 from pathlib import Path
+from typing import Any
 
 from pydicom import charset, uid
 from pydicom.datadict import dictionary_VR, tag_for_keyword
-from pydicom.valuerep import EXPLICIT_VR_LENGTH_32, PN_DELIMS
+from pydicom.dataelem import DataElement, RawDataElement
+from pydicom.filereader import data_element_generator, read_sequence
+from pydicom.valuerep import PN_DELIMS
 
 from gtvnode.errors import RefusedInput
 
-MAX_NESTING = 32
-MAX_ELEMENTS = 10_000  # in one data set or item
-MAX_ITEMS = 200_000  # in one sequence
+MAX_ELEMENTS = 1_000_000
+MAX_SLICE_ELEMENTS = 20_000
 MAX_INFLATED_BYTES = 512 * 2**20
 MAX_INFLATED_SLICE_BYTES = 32 * 2**20
 
 PREAMBLE_BYTES = 132
-PIXEL_DATA = 0x7FE00010
-ITEM = 0xFFFEE000
-BINARY_FORMATS = {"US": "H", "SS": "h", "UL": "I", "SL": "i", "FL": "f", "FD": "d"}
-_ITEM_END, _SEQUENCE_END = 0xFFFEE00D, 0xFFFEE0DD
-_UNDEFINED_LENGTH = 0xFFFFFFFF
-_LONG_VRS = frozenset(vr.encode() for vr in EXPLICIT_VR_LENGTH_32)
-_IMPLICIT = b"UN"  # the items of a sequence of unknown VR are implicit too (PS3.5 6.2.2)
+_PIXEL_DATA = 0x7FE00010
+_BINARY_FORMATS = {"US": "H", "SS": "h", "UL": "I", "SL": "i", "FL": "f", "FD": "d"}
 _SLICE_CLASSES = (uid.PositronEmissionTomographyImageStorage, uid.CTImageStorage)
-_unpack_implicit = struct.Struct("<HHI").unpack_from
-_unpack_explicit = struct.Struct("<HH2sH").unpack_from
-_unpack_length = struct.Struct("<I").unpack_from
+_LARGE_VALUE_BYTES = 1024  # left where they lie until they are asked for
+_UNDEFINED_LENGTH = 0xFFFFFFFF
+_DELIMITER_BYTES = 8
 
 Buffer = bytes | mmap.mmap
-Spans = dict[int, tuple[int, int, bytes]]  # tag: start and end of the value, and its VR
+Found = dict[int, RawDataElement | DataElement]
 
 
 class Malformed(ValueError):
@@ -65,10 +62,11 @@ class Elements:
     """A data set or a sequence item. An absent element reads as an empty one."""
 
     buffer: Buffer
-    spans: Spans
+    found: Found
+    pixel_span: tuple[int, int] | None = None  # where in the buffer the pixel data starts and ends
 
     def __contains__(self, keyword: str) -> bool:
-        return tag_and_vr(keyword)[0] in self.spans
+        return tag_and_vr(keyword)[0] in self.found
 
     def raw(self, keyword: str) -> bytes:
         return self._value(tag_and_vr(keyword)[0])
@@ -95,7 +93,7 @@ class Elements:
         tag, vr = tag_and_vr(keyword)
         value = self._value(tag)
         try:
-            if code := BINARY_FORMATS.get(vr):
+            if code := _BINARY_FORMATS.get(vr):
                 numbers = struct.unpack(f"<{len(value) // struct.calcsize(code)}{code}", value)
             else:
                 value = value.strip(b" \0")
@@ -131,25 +129,32 @@ class Elements:
         per_frame = self.items("PerFrameFunctionalGroupsSequence")
         if not per_frame:
             return [self]
-        shared = self.spans | self.item("SharedFunctionalGroupsSequence")._flattened()
+        shared = self.found | self.item("SharedFunctionalGroupsSequence")._flattened()
         return [Elements(self.buffer, shared | groups._flattened()) for groups in per_frame]
 
-    def _flattened(self) -> Spans:
-        spans: Spans = {}
-        for tag in self.spans:
+    def _flattened(self) -> Found:
+        found: Found = {}
+        for tag in self.found:
             if not tag & 0x10000 and tag & 0xFFFF:  # neither private nor a group length
                 for macro in self._items(tag)[:1]:
-                    spans |= macro.spans
-        return spans
+                    found |= macro.found
+        return found
 
     def _value(self, tag: int) -> bytes:
-        span = self.spans.get(tag)
-        return self.buffer[span[0] : span[1]] if span else b""
+        element = self.found.get(tag)
+        if not isinstance(element, RawDataElement):
+            return b""
+        return element.value or self.buffer[element.value_tell : element.value_tell + element.length]
 
     def _items(self, tag: int) -> list["Elements"]:
-        start, end, vr = self.spans.get(tag, (0, 0, _IMPLICIT))
-        items, _ = _walk_sequence(self.buffer, start, end, vr != _IMPLICIT, depth=1, delimited=False)
-        return [Elements(self.buffer, spans) for spans in items]
+        element = self.found.get(tag)
+        if isinstance(element, RawDataElement):  # pydicom parses a sequence of known length only when asked
+            with _parsing(self.buffer, element.value_tell, MAX_ELEMENTS) as stream:
+                length = 0 if element.length == _UNDEFINED_LENGTH else element.length
+                items = read_sequence(stream, element.is_implicit_VR, True, length, charset.default_encoding)
+        else:
+            items = element.value if element else ()
+        return [Elements(self.buffer, {int(tag): one for tag, one in item.items()}) for item in items]
 
 
 @dataclass(frozen=True)
@@ -165,11 +170,52 @@ class DicomFile:
         buffer, start = self.buffer, self.start
         if self.transfer_syntax_uid == uid.ExplicitVRBigEndian:
             raise Malformed("its transfer syntax is the retired big endian one")
+        is_slice = self.sop_class_uid in _SLICE_CLASSES
         if self.transfer_syntax_uid == uid.DeflatedExplicitVRLittleEndian:
-            limit = MAX_INFLATED_SLICE_BYTES if self.sop_class_uid in _SLICE_CLASSES else MAX_INFLATED_BYTES
-            buffer, start = _inflate(buffer[start:], limit), 0
-        explicit = self.transfer_syntax_uid != uid.ImplicitVRLittleEndian
-        return Elements(buffer, _walk(buffer, start, len(buffer), explicit, depth=0, delimited=False)[0])
+            buffer = _inflate(buffer[start:], MAX_INFLATED_SLICE_BYTES if is_slice else MAX_INFLATED_BYTES)
+            start = 0
+        implicit, found = self.transfer_syntax_uid == uid.ImplicitVRLittleEndian, Found()
+        with _parsing(buffer, start, MAX_SLICE_ELEMENTS if is_slice else MAX_ELEMENTS) as stream:
+            for element in data_element_generator(stream, implicit, True, defer_size=_LARGE_VALUE_BYTES):
+                found[tag := int(element.tag)] = element
+                if tag == _PIXEL_DATA and isinstance(element, RawDataElement):  # only padding follows
+                    end = stream.tell() - _DELIMITER_BYTES * (element.length == _UNDEFINED_LENGTH)
+                    return Elements(buffer, found, (element.value_tell, end))
+        return Elements(buffer, found)
+
+
+class _Stream:
+    """What pydicom reads from. It raises where pydicom would make do with half a value."""
+
+    def __init__(self, buffer: Buffer, most_elements: int) -> None:
+        source = io.BytesIO(buffer) if isinstance(buffer, bytes) else buffer
+        self._read, self.seek, self.tell = source.read, source.seek, source.tell
+        self.reads_left = 2 * most_elements  # one for the tag, one for the value
+
+    def read(self, count: int) -> bytes:
+        data = self._read(count)
+        self.reads_left -= 1
+        # Nothing at all where a tag would start is the data set's proper end.
+        if (len(data) < count and (data or count != _DELIMITER_BYTES)) or self.reads_left < 0:
+            raise ValueError
+        return data
+
+
+@contextmanager
+def _parsing(buffer: Buffer, start: int, most_elements: int) -> Iterator[Any]:
+    stream = _Stream(buffer, most_elements)
+    try:
+        stream.seek(start)
+        yield stream
+        if stream.tell() > len(buffer):
+            raise EOFError
+    except RecursionError:
+        raise Malformed("its sequences nest too deep") from None
+    except (ValueError, OSError, EOFError, LookupError, TypeError, NotImplementedError, struct.error):
+        # pydicom's own message may quote a value.
+        if stream.reads_left < 0:
+            raise Malformed(f"it has over {most_elements} elements") from None
+        raise Malformed("the file is truncated or damaged") from None
 
 
 @contextmanager
@@ -178,7 +224,7 @@ def refusing_damage(path: Path) -> Iterator[None]:
         yield
     except Malformed as error:
         raise RefusedInput(f"{path.name} cannot be read: {error}") from None
-    except (struct.error, zlib.error):
+    except zlib.error:
         raise RefusedInput(f"{path.name} cannot be read: the file is truncated or damaged") from None
 
 
@@ -191,20 +237,14 @@ def open_dicom(path: Path, data: bytes | None = None) -> DicomFile:
             raise NotDicom(f"{path.name} is not a DICOM file")
         syntax = uid.ExplicitVRLittleEndian if buffer[4:6].isupper() else uid.ImplicitVRLittleEndian
         return DicomFile(buffer, 0, str(syntax), "")
-    spans: Spans = {}
-    at = PREAMBLE_BYTES
-    while buffer[at : at + 2] == b"\2\0" and len(spans) < MAX_ELEMENTS:
-        _, element, vr, length = _unpack_explicit(buffer, at)
-        at += 8
-        if vr in _LONG_VRS:
-            (length,) = _unpack_length(buffer, at)
-            at += 4
-        if spans.setdefault(0x20000 | element, (at, at + length, vr))[0] != at:
-            raise Malformed("its meta information is damaged")
-        at += length
+    with _parsing(buffer, PREAMBLE_BYTES, MAX_SLICE_ELEMENTS) as stream:
+        elements = list(data_element_generator(stream, False, True, lambda tag, *_: tag.group != 2))
+        at = stream.tell()
     if at >= len(buffer):
         raise Malformed("the file is truncated")
-    meta = Elements(buffer, spans)
+    meta = Elements(buffer, {int(element.tag): element for element in elements})
+    if len(meta.found) < len(elements):
+        raise Malformed("its meta information is damaged")
     return DicomFile(buffer, at, meta.text("TransferSyntaxUID"), meta.text("MediaStorageSOPClassUID"))
 
 
@@ -225,70 +265,3 @@ def _inflate(deflated: bytes, limit: int) -> bytes:
 
 def _ascii(value: bytes) -> str:
     return value.strip(b" \0").decode("ascii", "replace")
-
-
-def _walk(
-    buffer: Buffer, at: int, end: int, explicit: bool, depth: int, delimited: bool
-) -> tuple[Spans, int]:
-    spans: Spans = {}
-    vr = _IMPLICIT
-    for _ in range(MAX_ELEMENTS):
-        if at >= end:
-            if at > end or delimited:
-                raise Malformed("the file is truncated")
-            return spans, at
-        if explicit:
-            group, element, vr, length = _unpack_explicit(buffer, at)
-            if vr in _LONG_VRS:
-                (length,) = _unpack_length(buffer, at + 8)
-                at += 4
-        else:
-            group, element, length = _unpack_implicit(buffer, at)
-        at += 8
-        tag = group << 16 | element
-        if tag == _ITEM_END:
-            return spans, at
-        start = at
-        if length != _UNDEFINED_LENGTH:
-            at += length
-            spans[tag] = (start, at, vr)
-        else:
-            if tag == PIXEL_DATA:
-                at = _skip_fragments(buffer, at)
-            else:
-                _, at = _walk_sequence(buffer, at, end, vr != _IMPLICIT, depth + 1, delimited=True)
-            spans[tag] = (start, at - 8, vr)
-        if tag == PIXEL_DATA and not depth:
-            end = min(end, at)  # only padding follows
-    raise Malformed(f"it has over {MAX_ELEMENTS} elements in one data set")
-
-
-def _walk_sequence(
-    buffer: Buffer, at: int, end: int, explicit: bool, depth: int, delimited: bool
-) -> tuple[list[Spans], int]:
-    if depth > MAX_NESTING:
-        raise Malformed(f"its sequences nest over {MAX_NESTING} deep")
-    items: list[Spans] = []
-    while delimited or at < end:
-        group, element, length = _unpack_implicit(buffer, at)
-        at += 8
-        tag = group << 16 | element
-        if tag == _SEQUENCE_END:
-            break
-        if tag != ITEM:
-            raise Malformed("a sequence is damaged")
-        if len(items) == MAX_ITEMS:
-            raise Malformed(f"a sequence has over {MAX_ITEMS} items")
-        open_ended = length == _UNDEFINED_LENGTH
-        spans, at = _walk(buffer, at, end if open_ended else at + length, explicit, depth, open_ended)
-        items.append(spans)
-    return items, at
-
-
-def _skip_fragments(buffer: Buffer, at: int) -> int:
-    for _ in range(MAX_ITEMS):
-        group, element, length = _unpack_implicit(buffer, at)
-        if group << 16 | element != ITEM:
-            return at + 8
-        at += 8 + length
-    raise Malformed(f"its pixel data has over {MAX_ITEMS} fragments")

@@ -7,7 +7,6 @@ from pathlib import Path
 from pydicom import uid
 
 from gtvnode.dicom_files.elements import (
-    PIXEL_DATA,
     DicomFile,
     Elements,
     Malformed,
@@ -147,7 +146,7 @@ def header_of(path: Path, file: DicomFile) -> Header:
         columns=elements.integer("Columns"),
         number_of_slices=len(views) if whole_stack else elements.integer("NumberOfSlices") or None,
         pixels=PixelLayout(
-            offset=elements.spans.get(PIXEL_DATA, (0,))[0],
+            offset=elements.pixel_span[0] if elements.pixel_span else 0,
             samples=elements.integer("SamplesPerPixel"),
             bits_allocated=elements.integer("BitsAllocated"),
             bits_stored=elements.integer("BitsStored"),
@@ -183,7 +182,7 @@ def read_plane(frame: Elements) -> Plane:
 
 def check_pixel_data(elements: Elements, transfer_syntax_uid: str, frame_count: int) -> None:
     """Holds the claimed size to the limits and to the bytes that are there, before anything is decoded."""
-    if PIXEL_DATA not in elements.spans:
+    if elements.pixel_span is None:
         raise Malformed("it has no pixel data, so the file is probably truncated")
     rows, columns, bits = (elements.integer(keyword) for keyword in ("Rows", "Columns", "BitsAllocated"))
     if not (0 < rows <= MAX_SIDE_PIXELS and 0 < columns <= MAX_SIDE_PIXELS) or frame_count > MAX_FRAMES:
@@ -192,7 +191,7 @@ def check_pixel_data(elements: Elements, transfer_syntax_uid: str, frame_count: 
         raise Malformed("NumberOfFrames does not match the frames that it describes")
     if bits not in (1, 8, 16, 32) or not 0 < elements.integer("BitsStored") <= bits:
         raise Malformed("BitsAllocated or BitsStored is impossible")
-    start, end, _ = elements.spans[PIXEL_DATA]
+    start, end = elements.pixel_span
     spare = end - start - rows * columns * frame_count * elements.integer("SamplesPerPixel") * bits / 8
     # More than a row to spare means that Rows or Columns is wrong, which would shear the image.
     if transfer_syntax_uid in NATIVE_SYNTAXES and not 0 <= spare < max(2, columns):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gtvnode.config.settings import Limits
-from gtvnode.dicom_files.elements import PIXEL_DATA, open_dicom
+from gtvnode.dicom_files.elements import open_dicom
 from gtvnode.dicom_files.header import NATIVE_SYNTAXES, Header, read_header
 from gtvnode.dicom_node import logs
 from gtvnode.dicom_node.readiness import Arrival
@@ -163,5 +163,5 @@ def _is_same_image(known: Header, new: Header) -> bool:
 
 def _pixel_digest(path: Path) -> bytes:
     elements = open_dicom(path).elements()
-    start, end, _ = elements.spans[PIXEL_DATA]
+    start, end = elements.pixel_span or (0, 0)
     return hashlib.sha256(memoryview(elements.buffer)[start:end]).digest()
