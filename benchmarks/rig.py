@@ -128,15 +128,16 @@ def storescu(port, files: Sequence[Path], *options, caller="PACS", nagle=False):
 class Receiver:
     """A destination that can go down, refuse SOP classes, and answer with any status."""
 
-    def __init__(self, refuses=(), syntaxes=ALL_TRANSFER_SYNTAXES):
+    def __init__(self, refuses=(), syntaxes=ALL_TRANSFER_SYNTAXES, handlers=()):
+        self._handlers = [(evt.EVT_C_STORE, self._keep), *handlers]
         self.port = free_port()
         self.stored: list[bytes] = []
         self.status: Callable[[pydicom.Dataset], int] | None = None
-        self._entity = AE("TPS")
+        self.entity = AE("TPS")
         for context in AllStoragePresentationContexts:
             if context.abstract_syntax not in refuses:
-                self._entity.add_supported_context(context.abstract_syntax, syntaxes)
-        self._entity.add_supported_context("1.2.840.10008.1.1")
+                self.entity.add_supported_context(context.abstract_syntax, syntaxes)
+        self.entity.add_supported_context("1.2.840.10008.1.1")
         self.is_up = False
 
     def __enter__(self):
@@ -148,11 +149,11 @@ class Receiver:
 
     def start(self):
         if not self.is_up:
-            self._entity.start_server((HOST, self.port), False, evt_handlers=[(evt.EVT_C_STORE, self._keep)])
+            self.entity.start_server((HOST, self.port), False, evt_handlers=self._handlers)
             self.is_up = True
 
     def stop(self):
-        self._entity.shutdown()
+        self.entity.shutdown()
         self.is_up = False
 
     def destination(self, name="tps", objects=("rtstruct", "seg", "sr"), **more):

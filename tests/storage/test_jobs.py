@@ -189,6 +189,15 @@ def test_new_images_supersede_and_the_same_images_do_not(store):
         jobs.resend(store, first.id, "ann")
 
 
+def test_a_cancelled_successor_does_not_hide_the_first_result_from_the_next(store):
+    queue(store)
+    first = process(store)
+    jobs.cancel(store, queue(store, digest="b", waiting_for="more").id, "ann")
+    assert state(store, first) == "delivering"
+    queue(store, digest="c")
+    assert state(store, first) == "superseded"
+
+
 def test_the_pet_takes_over_the_job_of_the_ct_that_waited_for_it(store):
     waiting = queue(store, series_uid="", waiting_for="a PET")
     assert queue(store, digest="b").id == waiting.id

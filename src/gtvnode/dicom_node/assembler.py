@@ -38,14 +38,12 @@ class Assembler:
         """Takes the header's file. Once this returns, a restart would find the image and carry on."""
         sync(header.path)
         with self._opened(exam_key(header)) as exam:
-            slices_before = (
-                exam.activity[header.series_uid].slices if header.series_uid in exam.activity else 0
-            )
+            count_before = len(exam.headers)
             activity = exam.add(header, transfer, self._store.settings.limits)
             transfer.exam_keys.add(exam.key)
             is_new_sender = transfer.sender not in activity.senders
             activity.senders.add(transfer.sender)
-            is_counted_out = slices_before != activity.slices == header.number_of_slices
+            is_counted_out = len(exam.headers) > count_before and activity.slices == header.number_of_slices
         sync(exam.folder)
         self._review_within(exam, 0 if is_new_sender or is_counted_out else REVIEW_INTERVAL_S)
         if is_new_sender:

@@ -93,7 +93,8 @@ def _cause_of_death(exit_code: int | None) -> str:
 
 
 def _serve(pipe: Connection, settings: Settings, extensions: Extensions) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the node decides when work stops
+    for number in (signal.SIGINT, signal.SIGTERM):  # the node decides when work stops
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with suppress(OSError):
         Path("/proc/self/comm").write_text("gtvnode-engine")

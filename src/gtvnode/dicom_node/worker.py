@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 
 from gtvnode.config.peers import ObjectKind
@@ -36,6 +37,7 @@ class Worker:
         self._lock = threading.Lock()
         self._parsed: dict[int, tuple[Series | None, Series | None]] = {}
         self._foreseen: dict[int, tuple[Series, OnRegion]] = {}
+        self._segmented_ahead: dict[int, datetime] = {}  # the last such job, and when that ended
         self._job: Job | None = None
         self._model = ""
         self._loop = Loop("worker", self._work)
@@ -106,10 +108,12 @@ class Worker:
         with self._lock:
             if not self._foreseen:
                 return False
-            pet, on_region = self._foreseen.pop(next(iter(self._foreseen)))
+            job_id = next(iter(self._foreseen))
+            pet, on_region = self._foreseen.pop(job_id)
         with suppress(EngineFailure):  # the job itself will meet the failure, and count it
             if region_mm := self._engine.call("prepare", pet):
                 on_region(region_mm)
+        self._segmented_ahead = {job_id: now()}
         return True
 
     def _run(self, job: Job) -> None:
@@ -132,10 +136,13 @@ class Worker:
 
     def _process(self, job: Job, task: Task) -> bool:
         """True if there is a result to report on."""
-        queued_s = (now() - (job.queued_at or now())).total_seconds()
+        queued_at = job.queued_at or now()
+        # Time in the queue while the job's own PET was being segmented counts as analysis.
+        ahead_s = max((self._segmented_ahead.get(job.id, queued_at) - queued_at).total_seconds(), 0)
+        timings_s = {"queue": (now() - queued_at).total_seconds() - ahead_s}
         outcome: leases.Outcome = self._engine.call("process", task)
-        outcome = replace(outcome, timings_s={"queue": queued_s, **outcome.timings_s})
-        leases.record_outcome(self._store, job, task.folder, outcome)
+        timings_s |= outcome.timings_s | {"analyse": outcome.timings_s.get("analyse", 0) + ahead_s}
+        leases.record_outcome(self._store, job, task.folder, replace(outcome, timings_s=timings_s))
         self._on_outcome()
         if outcome.refusal:
             logs.warning("job refused", job=job.id, cause=outcome.refusal)

@@ -21,6 +21,7 @@ from gtvnode.storage.jobs import count_jobs
 from gtvnode.storage.model_registry import ModelRegistry
 from gtvnode.storage.store import Store
 from gtvnode.storage.tables import JobState
+from gtvnode.storage.users import list_users
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ def examine(config: Path) -> Iterator[Finding]:
     ]
     if settings.tls:
         checks.append(("TLS", _check_tls, "give [tls] a certificate, its key (chmod 600), and the CA"))
+    if settings.console:
+        checks.append(("console", _check_console, "run `gtvnode user add NAME --role admin`"))
     called = f"start it, open the firewall, and register {settings.listener.ae_title} there"
     checks += [(f"source {s.ae_title}", partial(_check_peer, s), called) for s in settings.sources if s.port]
     checks += [(f"destination {d.name}", partial(_check_peer, d), called) for d in settings.destinations]
@@ -109,7 +112,7 @@ def _check_gpu(settings: Settings) -> str:
     import torch
 
     if torch.cuda.is_available():
-        return f"{torch.cuda.get_device_name()}"
+        return torch.cuda.get_device_name()
     if Path("/proc/driver/nvidia").exists():
         raise RefusedInput(f"this machine has an NVIDIA driver, but torch {torch.__version__} cannot use it")
     return "none, so the CPU does the work"
@@ -121,6 +124,14 @@ def _check_tls(settings: Settings) -> str:
     if settings.tls.key.stat().st_mode & 0o004:
         raise RefusedInput(f"every user can read {settings.tls.key}")
     return "certificate and key match"
+
+
+def _check_console(settings: Settings) -> str:
+    with closing(Store(settings)) as store:
+        users = list_users(store)
+    if not users:
+        raise RefusedInput("nobody can sign in")
+    return f"users who can sign in: {len(users)}"
 
 
 def _check_peer(peer: Source | Destination, settings: Settings) -> str:

@@ -51,6 +51,8 @@ def record_sent(
         if current:
             current.state = DeliveryState.COMMITTING if commit and is_open(current) else DeliveryState.SENT
             current.note, current.sent_at, current.due_at = warning, now(), now()
+            if not current.transaction_uid:  # from here on, attempts at commitment are counted
+                current.attempts = 0
 
 
 def record_not_stored(store: Store, delivery: Delivery, cause: str, for_ever: bool) -> None:

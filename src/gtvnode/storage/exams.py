@@ -7,7 +7,7 @@ from datetime import datetime
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from gtvnode.storage.jobs import enqueue, supersede
+from gtvnode.storage.jobs import enqueue
 from gtvnode.storage.spool import JobInput, make_folder
 from gtvnode.storage.store import Store
 from gtvnode.storage.tables import AuditEvent, Exam, Job, JobState, now
@@ -103,19 +103,21 @@ def _update(store: Store, session: Session, job: Job, plan: Plan, earlier: Job |
     _describe(job, plan)
     if earlier and earlier.series_uid:  # a correction must reach whoever got the first result
         job.source = earlier.source
-    job.state, job.note = JobState.RECEIVING, plan.waiting_for
+    job.state, job.note, job.supersedes_id = (
+        JobState.RECEIVING,
+        plan.waiting_for,
+        earlier.id if earlier else None,
+    )
     session.add(job)
     if plan.waiting_for:
         return
     session.flush()
     _take_images(store, job, plan)
-    enqueue(job)
+    enqueue(session, job)
     job.timings_s = {
         "receive": (plan.last_image_at - plan.first_image_at).total_seconds(),
         "assemble": (now() - plan.last_image_at).total_seconds(),
     }
-    if earlier and earlier.state != JobState.SUPERSEDED:
-        supersede(earlier, job)
     detail = f"{job.pet_slices} PET and {job.ct_slices} CT slices of exam {job.exam_key}"
     session.add(AuditEvent(actor=job.source, action="queued", detail=detail, job_id=job.id))
 

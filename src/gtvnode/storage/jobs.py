@@ -84,12 +84,12 @@ def retry(store: Store, job_id: int, actor: str) -> Job:
         if job.input_digest == IMAGES_REMOVED:
             raise RefusedInput(f"the images of job {job.id} are past their retention: send them again")
         if job.result_folder:
-            earlier, job = job, Job(state=JobState.QUEUED, **{n: getattr(job, n) for n in _DESCRIBES_INPUT})
+            facts = {column: getattr(job, column) for column in _DESCRIBES_INPUT}
+            job = Job(state=JobState.QUEUED, supersedes_id=job_id, **facts)
             session.add(job)
             session.flush()
-            supersede(earlier, job)
-            store.spool.write_input(job.id, store.spool.read_input(earlier.id))
-        enqueue(job)
+            store.spool.write_input(job.id, store.spool.read_input(job_id))
+        enqueue(session, job)
         session.add(AuditEvent(actor=actor, action="retry", job_id=job_id))
         return job
 
@@ -125,14 +125,15 @@ def cancel(store: Store, job_id: int, actor: str) -> Job:
         return job
 
 
-def enqueue(job: Job) -> None:
+def enqueue(session: Session, job: Job) -> None:
+    """From now on the job stands in for those that it supersedes, and nothing more of theirs is sent."""
     job.state, job.note, job.queued_at, job.finished_at = JobState.QUEUED, "", now(), None
     job.needs_worker, job.attempts, job.worker, job.lease_until = True, 0, "", None
-
-
-def supersede(earlier: Job, later: Job) -> None:
-    later.supersedes_id = earlier.id
-    _stop(earlier, JobState.SUPERSEDED, f"superseded by job {later.id}")
+    earlier = job
+    while earlier.supersedes_id:
+        earlier = _find(session, earlier.supersedes_id)
+        if earlier.state != JobState.SUPERSEDED:
+            _stop(earlier, JobState.SUPERSEDED, f"superseded by job {job.id}")
 
 
 def plan_deliveries(job: Job, destinations: Sequence[Destination]) -> list[Delivery]:
