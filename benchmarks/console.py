@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import random
 import re
+import signal
 import statistics
 import tempfile
 import time
@@ -189,6 +190,7 @@ def main():
         "--keep", type=Path, metavar="DIR", help="keep the database and the study for the next run"
     )
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the node is stopped too
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder, port = options.keep or scratch, free_port()

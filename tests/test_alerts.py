@@ -11,10 +11,14 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
-from sites import self_signed
+from sites import Client, eventually, self_signed
+from sqlalchemy import text
 
 from gtvnode.alerts import Alerter
 from gtvnode.config.settings import Settings
+from gtvnode.console.process import ConsoleProcess
+from gtvnode.dicom_node.logs import log_to_stderr
+from gtvnode.dicom_node.sending import check_peer
 from gtvnode.selftest.loopback import free_port
 from gtvnode.storage.store import Store
 from gtvnode.storage.tables import Delivery, Job, now
@@ -97,9 +101,9 @@ def test_each_trouble_is_told_once_on_each_channel_without_the_patient(tmp_path,
             Alerter(store).check()
     assert kinds(webhook) == [["disk_low", "delivery_stuck", "job_failed", "job_refused"]]
     ((recipients, _, content),) = messages
-    text = email.message_from_bytes(content).get_payload(decode=True).decode()
-    assert recipients == ["a@x.invalid"] and "Job 1 failed." in text and "tps are stuck" in text
-    assert not any(word in f"{webhook.posts}{content}{text}" for word in ("Doe", "4711"))
+    body = email.message_from_bytes(content).get_payload(decode=True).decode()
+    assert recipients == ["a@x.invalid"] and "Job 1 failed." in body and "tps are stuck" in body
+    assert not any(word in f"{webhook.posts}{content}{body}" for word in ("Doe", "4711"))
 
 
 def test_a_trouble_that_clears_and_returns_is_told_again(tmp_path, webhook):
@@ -153,6 +157,16 @@ def test_a_password_goes_only_to_a_trusted_mail_server(tmp_path, system_program,
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
         Alerter(store).check()
     assert [authenticated for _, authenticated, _ in messages] == [True]
+
+
+def test_a_running_node_tells_of_a_broken_database_and_fails_its_health_check(tmp_path, webhook):
+    settings = Settings(data_dir=tmp_path, alerts={"webhook": webhook.url}, console={"port": free_port()})
+    with Store(settings).write() as session:
+        session.execute(text("DROP TABLE jobs"))
+    with ConsoleProcess(settings, check_peer, log_to_stderr):
+        health = Client(settings.console.url).get("/healthz")
+        assert (health.status_code, health.json()["database"]) == (503, False)
+        assert "database_unavailable" in eventually(lambda: kinds(webhook))[0]
 
 
 def test_the_test_command(tmp_path, webhook, gtvnode):

@@ -116,4 +116,4 @@ def test_the_list_follows_the_node_and_notices_a_sign_out(page, site):
 def test_peers_can_be_tested(page):
     page.get_by_role("link", name="System").click()
     page.get_by_role("button", name="Test connections").click()
-    expect(page.get_by_role("row", name="RECEIVER at")).to_contain_text(re.compile("Answers|Failed"))
+    expect(page.get_by_role("row", name="RECEIVER at")).to_contain_text("Answers")

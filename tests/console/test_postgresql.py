@@ -26,4 +26,7 @@ def test_feedback_and_every_page_on_postgresql(tmp_path, postgres_url):  # noqa:
         pages = ["/?flagged=on&search=x&since=2020-01-01", "/", "/quality", "/models", "/system", "/audit"]
         for path in (*pages, "/jobs/1/viewer", "/export/jobs.csv", "/metrics", "/healthz"):
             assert client.get(path).status_code == 200, path
+        assert client.post("/jobs/1/retry", {"csrf": client.token()}).headers["location"] == "/jobs/2#retry"
+        eventually(lambda: "Open viewer" in client.get("/jobs/2").text)
+        assert "Superseded by job 2" in client.get("/jobs/1").text
         assert job_alerts(node.store) == delivery_alerts(node.store) == []

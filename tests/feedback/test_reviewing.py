@@ -198,6 +198,13 @@ def test_where_an_untouched_roi_may_or_may_not_be_wanted_nothing_is_trained(exam
     assert "not wanted" in drew_over.note and "accepted" in only_added.note and not exam.cases()
 
 
+def test_an_edit_that_cuts_into_an_untouched_neighbour_is_not_trained_on(exam):
+    spilling = joined(exam.primary, shifted(exam.lymph_node, 9))
+    assert "only part" in exam.answer([("GTVp", spilling), (exam.node_name, exam.lymph_node)]).note
+    both = [(exam.primary_name, grown(exam.primary, 4)), ("GTV_new", shifted(exam.primary, 12))]
+    assert "joined" in exam.answer(both).note and not exam.cases()
+
+
 def test_margins_and_gtvs_elsewhere_are_not_the_gtv(exam):
     margins = [(name, grown(exam.gtv, 5)) for name in ("GTV+5", "GTV_5mm", "GTV to CTV", "CTV", "GTV_old")]
     review = exam.answer([("GTVp+n", exam.gtv), *margins, ("GTV_lung", disc(0, 0, heights=(-300, -297)))])

@@ -55,6 +55,8 @@ def choose_gtv(returned: Sequence[Drawn], sent: Sent, others: Sequence[Sent], is
     drew_over = len(beside) < len(left)
     if drew_over and beside:
         doubt = f"the planner drew over some of our ROIs, so the untouched {names} counted as not wanted"
+    elif drew_over and gone and not all(any(_holds_most(other, roi) for other in own) for roi in left):
+        doubt = "an untouched ROI of ours counted as replaced, though the planner's covers only part of it"
     elif beside and own and not gone:
         doubt = f"the planner only added ROIs, so the untouched {names} counted as accepted"
     elif any(
@@ -78,3 +80,7 @@ def _replaces(theirs: Drawn, ours: Drawn) -> bool:
     """It covers a good part of ours, or is a trimmed copy. A neighbour that cuts into ours is neither."""
     shared = np.count_nonzero(theirs.mask & ours.mask)
     return bool(shared > min(0.2 * np.count_nonzero(ours.mask), 0.6 * np.count_nonzero(theirs.mask)))
+
+
+def _holds_most(theirs: Drawn, ours: Drawn) -> bool:
+    return bool(np.count_nonzero(theirs.mask & ours.mask) > np.count_nonzero(ours.mask) / 2)
