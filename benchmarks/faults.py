@@ -29,14 +29,13 @@ from rig import (
     check_results,
     small_study,
     storescu,
-    wait_until,
     write_config,
 )
 
 from gtvnode.config.settings import load_settings
 from gtvnode.dicom_node import logs
 from gtvnode.dicom_node.extensions import Extensions
-from gtvnode.dicom_node.node import Node, is_running
+from gtvnode.dicom_node.node import Node
 from gtvnode.dicom_node.service import Service
 from gtvnode.selftest.loopback import free_port
 from gtvnode.storage.tables import JobState
@@ -78,10 +77,6 @@ class ForkedNode(NodeProcess):
     """Forked, engine and all, from a process that has done the imports, which would be most of the run."""
 
     def start(self):
-        data_dir = self.settings.data_dir
-        wait_until(
-            lambda: not (data_dir.exists() and is_running(data_dir))
-        )  # a forked engine shares the lock
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(PRELOADED)
         self.log.write_text("")
@@ -97,10 +92,10 @@ def _serve(config, log):
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), sys.stderr.fileno())
     logs.log_to_stderr()
     service, settings = Service(), load_settings(config)
-    with (
-        mock.patch("multiprocessing.get_context", return_value=multiprocessing.get_context("fork")),
-        Node(settings, Extensions(make_segmenter=Threshold)) as node,
-    ):
+    node = Node(settings, Extensions(make_segmenter=Threshold))
+    with mock.patch("multiprocessing.get_context", return_value=multiprocessing.get_context("fork")):
+        node.worker._engine.load_model()  # before there are threads, whose locks a fork would copy
+    with node:
         service.run(node.worker.has_started)
 
 

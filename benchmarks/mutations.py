@@ -104,7 +104,7 @@ def run(folder, count, seed):
                 slowest_s = max(slowest_s, seconds)
                 if status == 0 and number:
                     tally["accepted"] += 1
-                    options = ["--propose-rle"] if syntax == uid.RLELossless else []
+                    options = ["--required", *(["--propose-rle"] if syntax == uid.RLELossless else [])]
                     storescu(node.port, [file for file in study.files if file != victim], *options)
                 elif status == 0xC000 and comment:
                     tally["refused at once, with a reason"] += 1

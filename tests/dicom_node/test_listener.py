@@ -150,7 +150,7 @@ def test_a_full_disk_refuses_before_it_acknowledges(tmp_path):
         assert not list(node.store.spool.images.iterdir())
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_damaged_traffic_ends_only_its_own_connection(node):
     study, conversation, dice = node.study(), [], random.Random(1)
     record = [(evt.EVT_DATA_SENT, lambda event: conversation.append(event.data))]
@@ -169,6 +169,7 @@ def test_damaged_traffic_ends_only_its_own_connection(node):
                 peer.shutdown(socket.SHUT_WR)
             while peer.recv(4096):
                 pass
+    wait_until(lambda: echo(node) == "")
     node.send(study.files)
     assert node.settled(study).state == "delivered"
     assert not list(node.store.spool.incoming.iterdir())

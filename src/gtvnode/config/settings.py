@@ -39,7 +39,7 @@ class WorkerSettings(Section):
 
 
 class Limits(Section):
-    object_mb: PositiveInt = 2048  # one object as it is sent
+    object_mb: PositiveInt = 1024  # one object as it is sent; it is held in memory until it is whole
     decoded_mb: PositiveInt = 2048  # the pixels of one series, once decoded
     slices: PositiveInt = 4096  # in one series
     associations: PositiveInt = 64

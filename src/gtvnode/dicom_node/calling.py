@@ -2,28 +2,21 @@
 
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-from pydicom.uid import UID
-from pynetdicom import AE, Association, _config, evt
+from pynetdicom import Association, evt
 from pynetdicom.presentation import PresentationContext
 from pynetdicom.status import STORAGE_SERVICE_CLASS_STATUS, code_to_category
 
 from gtvnode.config.peers import Destination, Source
 from gtvnode.config.settings import Settings
-from gtvnode.dicom_files.encoding import IMPLEMENTATION_UID
-from gtvnode.dicom_node import logs
-from gtvnode.dicom_node.connection import hurry
-from gtvnode.dicom_node.negotiation import IMPLEMENTATION_NAME
+from gtvnode.dicom_node import logs, tuning
+from gtvnode.dicom_node.negotiation import own_entity
 from gtvnode.dicom_node.tls import tls_context
 
 CONNECT_TIMEOUT_S = 10
 ANSWER_TIMEOUT_S = 60
-
-# pynetdicom would otherwise format every PDU and query for a log that is never written.
-_config.LOG_HANDLER_LEVEL = "none"
-_config.LOG_REQUEST_IDENTIFIERS = _config.LOG_RESPONSE_IDENTIFIERS = False
 
 
 class Unreachable(OSError):
@@ -57,14 +50,15 @@ def associated(
     answer_timeout_s: float = ANSWER_TIMEOUT_S,
 ) -> Iterator[Association]:
     """A peer that answers but accepts no context gives an association with no `accepted_contexts`."""
-    caller = AE(settings.listener.ae_title)
-    caller.implementation_class_uid = UID(IMPLEMENTATION_UID)
-    caller.implementation_version_name = IMPLEMENTATION_NAME
+    caller = own_entity(settings)
     caller.connection_timeout = caller.acse_timeout = CONNECT_TIMEOUT_S
     caller.dimse_timeout = caller.network_timeout = answer_timeout_s
     host = str(peer.host)
     tls = (tls_context(settings.tls, server=False), host) if peer.tls else None
-    own_handlers: list[Any] = [(evt.EVT_CONN_OPEN, _tune, [answer_timeout_s]), (evt.EVT_DATA_SENT, _hurry)]
+    own_handlers: list[Any] = [
+        (evt.EVT_CONN_OPEN, lambda event: tuning.send_without_delay(event.assoc, answer_timeout_s)),
+        (evt.EVT_DATA_SENT, tuning.acknowledge_at_once),
+    ]
     try:
         association = caller.associate(
             host,
@@ -78,34 +72,11 @@ def associated(
         raise Unreachable(f"cannot reach {address_of(peer)}: {logs.describe(error)}") from None
     if not (association.is_established or association.rejected_contexts):
         raise Unreachable(_why_not(settings, peer, association))
-    _leave_responses_to_the_caller(association)
+    tuning.leave_responses_to_the_caller(association)
     try:
         yield association
     finally:
         association.release()
-
-
-def _leave_responses_to_the_caller(association: Any) -> None:
-    """pynetdicom 3.0's background thread can miss the signal to pause, then take a response and drop it.
-
-    That thread alone asks without blocking, and has no use for messages here: N-EVENT-REPORT bypasses it.
-    """
-    take = association.dimse.get_msg
-    association.dimse.get_msg = lambda block=False: take(block=True) if block else (None, None)
-
-
-def _socket_of(event: evt.Event) -> Any:
-    return getattr(event.assoc.dul.socket, "socket", None)
-
-
-def _tune(event: evt.Event, timeout_s: float) -> None:
-    _socket_of(event).setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    _socket_of(event).settimeout(timeout_s)  # or a peer that stops reading blocks the send for ever
-
-
-def _hurry(event: evt.Event) -> None:
-    with suppress(OSError, AttributeError):
-        hurry(_socket_of(event))
 
 
 def _why_not(settings: Settings, peer: Source | Destination, association: Association) -> str:

@@ -1,19 +1,23 @@
-"""Accepts associations, each on a thread of its own, and answers their requests."""
+"""The pynetdicom server: who may associate, and which handler answers each request."""
 
 import socket
-import socketserver
 import sys
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
+from socketserver import TCPServer
 from typing import Any
 
-from gtvnode.dicom_node import logs
-from gtvnode.dicom_node.connection import Broken, Connection, Released
+from pydicom import Dataset
+from pynetdicom import build_context, evt
+from pynetdicom.transport import ThreadedAssociationServer
+
+from gtvnode.dicom_node import logs, tuning
+from gtvnode.dicom_node.commitment import take_report
 from gtvnode.dicom_node.exam import Transfer
-from gtvnode.dicom_node.negotiation import TOO_MANY, Agreement, Rejected, negotiate
-from gtvnode.dicom_node.reception import Reception
+from gtvnode.dicom_node.negotiation import NO_REASON, TOO_MANY, VERIFICATION, Rejected, negotiate, own_entity
+from gtvnode.dicom_node.reception import SUCCESS, Reception
 from gtvnode.dicom_node.tls import tls_context
 from gtvnode.storage.store import Store
 
@@ -26,104 +30,80 @@ class CannotListen(OSError):
     pass
 
 
-class Listener(socketserver.ThreadingTCPServer):
-    allow_reuse_address = True
+class Listener(ThreadedAssociationServer):
     daemon_threads = True
     request_queue_size = 128
 
     def __init__(self, store: Store, reception: Reception) -> None:
-        self._store, self._settings, self._reception = store, store.settings, reception
-        listener = store.settings.listener
-        self._tls = tls_context(store.settings.tls, server=True) if listener.tls else None
-        self._slots = threading.Semaphore(store.settings.limits.associations)
+        self.store, self.reception = store, reception
+        self.slots = threading.Semaphore(store.settings.limits.associations)
+        own = store.settings.listener
+        self._tls = tls_context(store.settings.tls, server=True) if own.tls else None
         self._lock = threading.Lock()
-        self._connections: dict[socket.socket, str] = {}
+        self._visits: dict[socket.socket, Visit] = {}
         self._rejections: Counter[str] = Counter()
         self._rejections_since = time.monotonic()
-        self.address_family = socket.AF_INET6 if ":" in listener.host else socket.AF_INET
+        entity = own_entity(store.settings)
+        entity.maximum_pdu_size = tuning.MAX_PDU_BYTES
+        entity.maximum_associations = sys.maxsize  # it would count strangers too; `slots` does not
+        entity.acse_timeout, entity.network_timeout = REQUEST_TIMEOUT_S, IDLE_TIMEOUT_S
+        handlers: list[Any] = [
+            (evt.EVT_CONN_OPEN, self._on_open),
+            (evt.EVT_DATA_SENT, tuning.acknowledge_at_once),
+        ]
         try:
-            super().__init__((listener.host, listener.port), socketserver.BaseRequestHandler)
+            super().__init__(
+                entity, (own.host, own.port), own.ae_title, [build_context(VERIFICATION)], None, handlers
+            )
         except OSError as error:
-            raise CannotListen(
-                f"cannot listen on {listener.host}:{listener.port}: {error.strerror}"
-            ) from None
+            raise CannotListen(f"cannot listen on {own.host}:{own.port}: {error.strerror}") from None
 
     def start(self) -> None:
         threading.Thread(target=self.serve_forever, args=(0.1,), name="listener", daemon=True).start()
 
     def stop(self) -> None:
         """Senders in mid-transfer are cut off, and send again whatever was not acknowledged."""
-        self.shutdown()
+        TCPServer.shutdown(self)
         self.server_close()
         with self._lock:
-            for connection in self._connections:
+            for connection in self._visits:
                 with suppress(OSError):
                     socket.socket.shutdown(connection, socket.SHUT_RDWR)
+
+    def service_actions(self) -> None:
+        """pynetdicom would run a full garbage collection here, in the middle of transfers."""
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         """One address cannot use up the threads by connecting and saying nothing."""
         with self._lock:
-            held = sum(address == client_address[0] for address in self._connections.values())
-        return held < 2 * self._settings.limits.associations + 8
+            held = sum(visit.address == _plain(client_address) for visit in self._visits.values())
+        return held < 2 * self.store.settings.limits.associations + 8
 
     def finish_request(self, request: Any, client_address: Any) -> None:
-        address = client_address[0].removeprefix("::ffff:")
+        """Has a thread of its own. pynetdicom would do the TLS handshake where one silent peer stops all."""
         with ExitStack() as stack:
             request.settimeout(REQUEST_TIMEOUT_S)
             if self._tls:
-                wrapped = self._tls.wrap_socket(request, server_side=True, do_handshake_on_connect=False)
-                request = stack.enter_context(wrapped)
+                request = self._tls.wrap_socket(request, server_side=True, do_handshake_on_connect=False)
+            visit = Visit(self, _plain(client_address), stack)
+            stack.enter_context(request)
             with self._lock:
-                self._connections[request] = client_address[0]
+                self._visits[request] = visit
             stack.callback(self._forget, request)
-            connection = stack.enter_context(closing(Connection(request)))
             try:
                 if self._tls:
                     request.do_handshake()
-                agreement = negotiate(self._settings, connection.read_request(), address)
-                if not self._slots.acquire(blocking=False):
-                    raise Rejected(TOO_MANY, f"{agreement.caller} is over the limit of associations")
-            except Rejected as rejection:
-                self._record_rejection(address, str(rejection))
-                connection.send(rejection.pdu)
             except OSError as error:
-                self._record_rejection(address, logs.describe(error))
-            else:
-                stack.callback(self._slots.release)
-                request.settimeout(IDLE_TIMEOUT_S)
-                self._converse(connection, agreement, Transfer(agreement.caller, address))
+                self.record_rejection(visit.address, logs.describe(error))
+                return
+            super().finish_request(request, client_address)
+            visit.see_out()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         cause = logs.describe(sys.exception() or Exception())
         logs.warning("association broken", address=client_address[0], cause=cause)
 
-    def _converse(self, connection: Connection, agreement: Agreement, transfer: Transfer) -> None:
-        connection.peer_max_pdu = agreement.peer_max_pdu
-        connection.send(agreement.pdu)
-        try:
-            while True:
-                command = connection.read_command()
-                if command.context_id not in agreement.contexts:
-                    raise Broken("it used a presentation context that was not accepted")
-                pieces = connection.read_data_set(command)
-                status, comment = self._reception.answer(transfer, agreement, command, pieces)
-                for _ in pieces:  # what was refused or is not wanted
-                    pass
-                connection.respond(command, status, comment)
-        except Released:
-            self._reception.end(transfer, released=True)
-            connection.confirm_release()
-        except Exception:
-            self._reception.end(transfer, released=False)
-            with suppress(OSError):
-                connection.abort()
-            raise
-
-    def _forget(self, connection: socket.socket) -> None:
-        with self._lock:
-            del self._connections[connection]
-
-    def _record_rejection(self, address: str, cause: str) -> None:
+    def record_rejection(self, address: str, cause: str) -> None:
         with self._lock:
             if time.monotonic() - self._rejections_since > 60:
                 self._rejections, self._rejections_since = Counter(), time.monotonic()
@@ -131,4 +111,75 @@ class Listener(socketserver.ThreadingTCPServer):
             if self._rejections[address] > REJECTIONS_RECORDED:
                 return
         logs.warning("association rejected", address=address, cause=cause)
-        self._store.audit(address, "rejected", cause)
+        with suppress(OSError):
+            self.store.audit(address, "rejected", cause)
+
+    def _on_open(self, event: Any) -> None:
+        self._visits[tuning.socket_of(event.assoc)].begin(event.assoc)
+
+    def _forget(self, connection: socket.socket) -> None:
+        with self._lock:
+            del self._visits[connection]
+
+
+class Visit:
+    """One connection, from its opening to its end."""
+
+    def __init__(self, listener: Listener, address: str, cleanup: ExitStack) -> None:
+        self._listener, self.address, self._cleanup = listener, address, cleanup
+        self._transfer = Transfer("", address)
+        self._commits_for: list[str] = []
+        self._is_too_large = False
+
+    def begin(self, association: Any) -> None:
+        self._association = association
+        association.bind(evt.EVT_REQUESTED, self._on_request)
+        tuning.send_without_delay(association, REQUEST_TIMEOUT_S)
+        tuning.read_in_large_pieces(association)
+        self._cleanup.enter_context(tuning.woken_by_traffic(association))
+
+    def see_out(self) -> None:
+        tuning.wait_for_end(self._association)
+        if self._association.requestor.primitive is None:
+            cause = "it did not ask for a DICOM association (is TLS on at one end only?)"
+            self._listener.record_rejection(self.address, cause)
+        elif self._transfer.source and not self._association.is_released:
+            self._listener.reception.end(self._transfer, released=False)
+            logs.warning("association broken", sender=self._transfer.sender)
+
+    def _on_request(self, event: Any) -> None:
+        listener, association = self._listener, event.assoc
+        try:
+            agreement = negotiate(listener.store.settings, association.requestor.primitive, self.address)
+            if not listener.slots.acquire(blocking=False):
+                raise Rejected(TOO_MANY, f"{agreement.caller} is over the limit of associations")
+        except Exception as error:  # pynetdicom would swallow it and accept the association
+            rejection = error if isinstance(error, Rejected) else Rejected(NO_REASON, logs.describe(error))
+            listener.record_rejection(self.address, str(rejection))
+            association.acse.send_reject(*rejection.codes)
+            association.kill()
+            return
+        self._cleanup.callback(listener.slots.release)
+        self._transfer.source, self._commits_for = agreement.caller, agreement.commits_for
+        tuning.socket_of(association).settimeout(IDLE_TIMEOUT_S)
+        association.acceptor.supported_contexts = agreement.contexts
+        association.bind(evt.EVT_PDU_RECV, self._on_pdu)
+        association.bind(evt.EVT_C_STORE, self._on_store)
+        association.bind(evt.EVT_N_EVENT_REPORT, self._on_report)
+        association.bind(evt.EVT_RELEASED, lambda _: listener.reception.end(self._transfer, released=True))
+
+    def _on_pdu(self, event: Any) -> None:
+        limit_bytes = self._listener.store.settings.limits.object_mb * 2**20
+        self._is_too_large |= tuning.discard_beyond(event.assoc, limit_bytes)
+
+    def _on_store(self, event: Any) -> int | Dataset:
+        is_too_large, self._is_too_large = self._is_too_large, False
+        return self._listener.reception.answer(self._transfer, event, is_too_large)
+
+    def _on_report(self, event: Any) -> tuple[int, None]:
+        take_report(self._listener.store, self._commits_for, event.event_information)
+        return SUCCESS, None
+
+
+def _plain(client_address: Any) -> str:
+    return str(client_address[0]).removeprefix("::ffff:")

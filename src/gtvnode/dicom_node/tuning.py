@@ -1,0 +1,121 @@
+"""Every place where gtvnode reaches into pynetdicom 3.0, for speed or to bound what a peer can cost."""
+
+import select
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from queue import Empty
+from typing import Any
+
+from pynetdicom import _config
+
+MAX_PDU_BYTES = 2**20
+MAX_COMMAND_BYTES = 2**14
+_IDLE_S = 0.1  # how often an idle association looks at its timers
+_ESTABLISHED = "Sta6"  # PS3.8 9.2
+
+# pynetdicom would otherwise format every PDU and query for a log that is never written.
+_config.LOG_HANDLER_LEVEL = "none"
+_config.LOG_REQUEST_IDENTIFIERS = _config.LOG_RESPONSE_IDENTIFIERS = False
+
+
+def socket_of(association: Any) -> Any:
+    return association.dul.socket.socket
+
+
+def send_without_delay(association: Any, timeout_s: float) -> None:
+    """The timeout ends a send or receive that the peer has left half done."""
+    socket_of(association).setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    socket_of(association).settimeout(timeout_s)
+
+
+def acknowledge_at_once(event: Any) -> None:
+    """For EVT_DATA_SENT. A peer that leaves Nagle's algorithm on would wait 40 ms for a delayed ACK."""
+    with suppress(OSError, AttributeError):  # closed meanwhile, or not on Linux
+        socket_of(event.assoc).setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+
+
+def read_in_large_pieces(association: Any) -> None:
+    """pynetdicom reads 4 KB at a time, and believes any length that a PDU claims."""
+    peer = socket_of(association)
+
+    def receive(count: int) -> bytearray:
+        if count > MAX_PDU_BYTES:
+            raise ConnectionError("the PDU is longer than was agreed")
+        data, filled = bytearray(count), 0
+        with memoryview(data) as view:
+            while filled < count and (more := peer.recv_into(view[filled:])):
+                filled += more
+        del data[filled:]
+        return data
+
+    association.dul.socket.recv = receive
+
+
+def discard_beyond(association: Any, limit_bytes: int) -> bool:
+    """Drops what has come of the current message if that is over the limit, and says whether it did."""
+    message = association.dimse.message
+    if message and message.encoded_command_set.tell() > MAX_COMMAND_BYTES:
+        socket.socket.shutdown(socket_of(association), socket.SHUT_RDWR)
+    is_over = bool(message) and message.data_set.tell() > limit_bytes
+    if is_over:
+        message.data_set.seek(0)
+        message.data_set.truncate()
+    return is_over
+
+
+@contextmanager
+def woken_by_traffic(association: Any) -> Iterator[None]:
+    """Makes an acceptor's two threads wait for work.
+
+    They poll every millisecond, which doubles the time for an image, and with 20 senders fills a core.
+    """
+    dul, messages = association.dul, association.dimse.msg_queue
+    look_for_output, send = dul._process_recv_primitive, dul.send_pdu
+    bell, rope = socket.socketpair()
+    watcher = select.poll()
+    for watched in (bell, socket_of(association)):
+        watcher.register(watched, select.POLLIN)
+
+    def wait_then_look() -> bool:
+        if not dul.to_user_queue.empty() and association.is_established and messages.empty():
+            messages.put((None, None))  # a release is waiting for the other thread
+        is_idle = dul.event_queue.empty() and dul.to_provider_queue.empty() and not dul.socket.ready
+        may_wait = is_idle and dul.state_machine.current_state == _ESTABLISHED
+        if may_wait and bell.fileno() in dict(watcher.poll(_IDLE_S * 1000)):
+            bell.recv(4096)
+        return bool(look_for_output())
+
+    def send_and_ring(primitive: Any) -> None:
+        send(primitive)
+        with suppress(OSError):
+            rope.send(b"!", socket.MSG_DONTWAIT)
+
+    def next_message(block: bool = False) -> Any:
+        with suppress(Empty):
+            return messages.get(timeout=_IDLE_S)
+        return None, None
+
+    dul._process_recv_primitive, dul.send_pdu = wait_then_look, send_and_ring
+    association.dimse.get_msg = next_message
+    with bell, rope:
+        yield
+
+
+def wait_for_end(association: Any) -> None:
+    """An acceptor would go on waiting for its request after the connection has closed."""
+    association._dul_ready.wait()
+    association.dul.join()
+    if association.requestor.primitive is None:
+        association.dul.to_user_queue.put(None)
+    association.dimse.msg_queue.put((None, None))
+    association.join()
+
+
+def leave_responses_to_the_caller(association: Any) -> None:
+    """A requestor's background thread can miss the signal to pause, then take a response and drop it.
+
+    That thread alone asks without blocking, and has no use for messages here: N-EVENT-REPORT bypasses it.
+    """
+    take = association.dimse.get_msg
+    association.dimse.get_msg = lambda block=False: take(block=True) if block else (None, None)
