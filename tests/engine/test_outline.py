@@ -53,6 +53,13 @@ def test_a_doubtful_focus_is_a_candidate_and_no_lesion():
     assert [focus.confidence for focus in (*lesions, *candidates)] == pytest.approx([1, 0.3])
 
 
+def test_a_hot_focus_that_the_model_dismisses_is_still_a_candidate_but_the_brain_is_not():
+    brain = (Z > 40).astype(np.float32)
+    found = scene(ball(-30, 10), 10 * (ball(-30, 10) + ball(30, 10) + brain))
+    _, (candidate,) = split(replace(found, location=Location(np.zeros(3), with_geometry(brain, GRID), ())))
+    assert (candidate.inside.sum(), candidate.confidence) == (ball(30, 10).sum(), 0)
+
+
 @pytest.mark.parametrize(("x", "side"), [(35, "left"), (-20, "right"), (2, "midline")])
 def test_the_side_follows_the_body_not_the_scanner(x, side):
     labels = with_geometry(ball(x, 10).astype(np.uint8), GRID)

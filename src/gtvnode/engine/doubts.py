@@ -90,7 +90,8 @@ def case_flags(
             )
     if not lesions:
         yield Flag(FlagCode.NO_LESION, "No lesion was outlined. That does not rule out a tumour.")
-    if any(candidate.confidence >= _NOTABLE_CANDIDATE or not lesions for candidate in candidates):
+    hottest = max((lesion.features["suv_max"] for lesion in lesions), default=0)
+    if any(one.confidence >= _NOTABLE_CANDIDATE or one.suv_max > hottest for one in candidates):
         yield Flag(
             FlagCode.CANDIDATES, f"Doubtful foci that were not outlined: {len(candidates)}. See the report."
         )

@@ -8,7 +8,7 @@ from scipy import ndimage
 
 from gtvnode.engine.findings import LesionKind
 from gtvnode.engine.region import Location
-from gtvnode.engine.volumes import Box, voxel_ml
+from gtvnode.engine.volumes import Box, resample_like, to_array, voxel_ml
 
 CONNECTED = np.ones((3, 3, 3), bool)
 _DOUBTFUL = 0.15  # the probability from which a focus is worth a planner's look
@@ -16,6 +16,7 @@ _LEAST_LESION_ML = 0.2  # about what a PET resolves
 _LEAST_PEAK = 0.7
 _LEAST_PART_ML, _LEAST_PART_SHARE = 1.0, 0.2  # to tell a node from the primary that it touches
 _SURE_KIND = 0.8
+_HOT_SUV, _LEAST_HOT_ML, _NEAR_BRAIN = 8.0, 1.0, 0.02
 _MOST_LESIONS = 99
 
 
@@ -63,9 +64,18 @@ def _focus(found: Probabilities, box: Box, inside: np.ndarray) -> Focus:
     confidence = float(tumour[tumour >= np.median(tumour)].mean())
     if found.node is None:
         return Focus(box, inside, confidence)
-    nodal = found.node[box][inside].sum() / tumour.sum()
+    nodal = found.node[box][inside].sum() / max(tumour.sum(), 1e-9)
     kind = LesionKind.NODE if nodal > 0.5 else LesionKind.PRIMARY
     return Focus(box, inside, confidence, kind if max(nodal, 1 - nodal) >= _SURE_KIND else None)
+
+
+def _hot_leftovers(found: Probabilities, claimed: np.ndarray) -> list[tuple[Box, np.ndarray]]:
+    """Uptake too strong to pass over in silence, however sure the model is that it is normal."""
+    if found.location is None:
+        return []
+    brain = resample_like(found.location.brain, found.suv)
+    hot = (to_array(found.suv) > _HOT_SUV) & (to_array(brain) < _NEAR_BRAIN) & ~claimed
+    return [part for part in _components(hot) if part[1].sum() * voxel_ml(found.suv) >= _LEAST_HOT_ML]
 
 
 def split(found: Probabilities) -> tuple[list[Focus], list[Focus]]:
@@ -86,6 +96,8 @@ def split(found: Probabilities) -> tuple[list[Focus], list[Focus]]:
         for box, inside in _components(found.tumour > _DOUBTFUL)
         if inside.sum() >= least_voxels and not outlined[box][inside].any()
     ]
+    claimed = outlined | (number_foci(doubtful[:_MOST_LESIONS], outlined.shape) > 0)
+    doubtful += [_focus(found, *part) for part in _hot_leftovers(found, claimed)]
     return lesions, sorted(doubtful, key=lambda focus: -focus.confidence)
 
 

@@ -27,6 +27,7 @@ from gtvnode.engine.volumes import (
     box_inside,
     copy_array,
     crop,
+    embedded,
     extent_mm,
     resample_like,
     to_array,
@@ -119,9 +120,7 @@ class Segmenter:
         found = self.probabilities(suv, ct, cube_mm)
         foci, doubtful = split(found)
         numbers = number_foci(foci, found.tumour.shape)
-        labels = np.zeros(to_array(suv).shape, np.uint8)
-        labels[found.box] = numbers
-        label_image = with_geometry(labels, suv)
+        label_image = embedded(numbers, found.box, suv)
         anchor = found.location.anchor_mm if found.location else None
 
         lesions = []

@@ -102,6 +102,15 @@ def crop(image: sitk.Image, box: Box) -> sitk.Image:
     return image[box[::-1]]
 
 
+def embedded(part: np.ndarray, box: Box, like: sitk.Image) -> sitk.Image:
+    """An image like `like` that is zero but for `part` in `box`."""
+    patch = sitk.GetImageFromArray(part)
+    image = sitk.Image(like.GetSize(), patch.GetPixelID())
+    image[box[::-1]] = patch
+    image.CopyInformation(like)
+    return image
+
+
 def points_mm(image: sitk.Image, indices: ArrayLike) -> np.ndarray:
     """Patient coordinates (..., xyz) of array indices (..., zyx)."""
     axes = np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()

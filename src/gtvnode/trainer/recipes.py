@@ -39,7 +39,7 @@ RECIPES = {
         Recipe(
             "head_neck",
             "anatomical",
-            Augmentation(8, 0.12, (2,), 1.0, 0.5, warp_share=0.35, anchor_error_mm=(4, 4, 1.5), gain=0.12),
+            Augmentation(8, 0.12, (2,), 1.0, 0.5, warp_share=0.35, anchor_error_mm=(6, 5, 1.5), gain=0.12),
             placement=(0.6, 0.33),
             width=0.5,
             unet_norm="batch",

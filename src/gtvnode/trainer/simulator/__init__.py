@@ -14,8 +14,6 @@ from gtvnode.trainer.simulator.shapes import Role, Shape
 
 DEMO_SEED = 3
 _FIELD_MM = ((-215, -175), (215, 175))  # x and y
-# A GTV drawn on PET takes in the visible uptake, which ends about this share of the blur outside the mass.
-_MARGIN = 0.4
 _CT_PIXEL_MM = 1.6
 _CT_NOISE_HU = 9
 
@@ -71,7 +69,7 @@ def simulate_case(
     heights = np.add(coverage_mm or draw_coverage(scan_rng), anchor[2])
     lower, upper = np.column_stack([np.add(_FIELD_MM, scan_rng.normal(0, 8, 2)), heights])
     grid = covering_grid(lower, upper, (scanner.pixel_mm, scanner.pixel_mm, scanner.slice_mm))
-    truth = paint(shapes, build, grid, texture_seed, density=False, margin_mm=_MARGIN * scanner.blur_mm)
+    truth = paint(shapes, build, grid, texture_seed, density=False, blur_mm=scanner.blur_mm)
     suv = acquire(scan_rng, scanner, truth.values, truth.body)
 
     ct = None

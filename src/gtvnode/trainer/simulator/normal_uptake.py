@@ -93,7 +93,7 @@ def glands(rng: np.random.Generator, build: Build) -> Iterator[Shape]:
         flare = lymphoid if name.endswith(("tonsil", "adenoid")) else 1
         position = centre + rng.normal(0, (1, 2, 2.5))
         size = np.multiply(radii, around(rng, 1, 0.13) * rng.uniform(0.88, 1.12, 3))
-        for side, suv in both_sides(rng, level * flare * around(rng, median, spread, high=11), asymmetry):
+        for side, suv in both_sides(rng, around(rng, level * flare * median, spread, high=10), asymmetry):
             if rng.random() > 0.03:  # else removed, or a palsy
                 shifted = _sided(position, side) + rng.normal(0, 1, 3)
                 yield Shape(shifted, size * around(rng, 1, 0.06), suv, roughness=0.07, mottle=0.1)
@@ -101,7 +101,7 @@ def glands(rng: np.random.Generator, build: Build) -> Iterator[Shape]:
 
 def thyroid(rng: np.random.Generator) -> Iterator[Shape]:
     inflamed = rng.random() < 0.16
-    uptake = around(rng, 7, 0.45) if inflamed else around(rng, 1.4, 0.3)
+    uptake = around(rng, 7, 0.42, high=16) if inflamed else around(rng, 1.4, 0.3)
     size = around(rng, 1.12 if inflamed else 1, 0.18)
     height = rng.normal(-130, 9)
     for side, suv in both_sides(rng, uptake, 0.13):

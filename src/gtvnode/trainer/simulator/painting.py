@@ -44,12 +44,19 @@ def _depth_mm(shape: Shape, offsets: list[np.ndarray], rng: np.random.Generator)
     return (surface - reach) * reach / slope
 
 
+def _margin_mm(shape: Shape, blur_mm: float) -> float:
+    """A GTV drawn on PET follows the visible uptake, and the hotter a mass, the further out that ends."""
+    if shape.role not in LABELS:
+        return 0
+    return blur_mm * float(np.clip(0.2 * np.log(shape.suv / 3.5), 0.1, 0.38))
+
+
 def paint(
-    shapes: list[Shape], build: Build, grid: sitk.Image, seed: int, *, density: bool, margin_mm: float = 0
+    shapes: list[Shape], build: Build, grid: sitk.Image, seed: int, *, density: bool, blur_mm: float = 0
 ) -> Painting:
     """Paints the outline, then the other shapes over each other in order: HU if `density`, else SUV.
 
-    The labels reach `margin_mm` beyond each tumour.
+    The labels take in the uptake that a scanner with `blur_mm` shows around each tumour.
     """
     axes = axes_mm(grid)
     edge_mm = float(np.mean(grid.GetSpacing()))
@@ -58,7 +65,7 @@ def paint(
     def locate(shape: Shape) -> tuple[Box, list[np.ndarray]]:
         centre = np.asarray(shape.centre_mm)
         reach = np.linalg.norm(shape.axes * shape.radii_mm, axis=1) * (1 + 2.5 * shape.roughness)
-        reach += max(edge_mm / 2, margin_mm * (shape.role in LABELS))
+        reach += max(edge_mm / 2, _margin_mm(shape, blur_mm))
         z, y, x = box = box_around(grid, centre - reach, centre + reach)
         cut = (axes[0][:, :, x], axes[1][:, y], axes[2][z])
         return box, [axis - middle for axis, middle in zip(cut, centre.tolist(), strict=True)]
@@ -105,7 +112,9 @@ def paint(
             if not density:
                 inwards = np.clip(depth / (0.6 * float(np.min(shape.radii_mm))), 0, 1)
                 value = np.maximum(value * (shape.rim_share + (1 - shape.rim_share) * inwards), values[box])
-            outlined = (depth > -margin_mm) & (body[box] - brain[box] > 0.5) & (tumour[box] < 0.5)
+            outlined = (
+                (depth > -_margin_mm(shape, blur_mm)) & (body[box] - brain[box] > 0.5) & (tumour[box] < 0.5)
+            )
             labels[box][outlined] = LABELS[shape.role]
             np.maximum(tumour[box], cover, out=tumour[box])
         values[box] += cover * (value - values[box])

@@ -12,13 +12,14 @@ _FAINTEST_SUV = 3.8
 # Each: the share of patients, the centre on the left side, its scatter, and the median radius.
 _PRIMARY_SITES = {
     "nasopharynx": (0.12, (9, -35, 8), (5, 4, 5), 14),
-    "tonsil": (0.26, (20, -42, -28), (3, 4, 7), 13),
-    "base of tongue": (0.22, (9, -50, -48), (6, 4, 6), 14),
+    "tonsil": (0.22, (20, -42, -28), (3, 4, 7), 13),
+    "base of tongue": (0.18, (8, -50, -50), (7, 5, 7), 15),
+    "vallecula": (0.08, (1, -47, -66), (4, 5, 8), 16),
     "soft palate": (0.04, (7, -50, -12), (5, 4, 3), 10),
     "oral tongue": (0.07, (16, -72, -28), (5, 9, 4), 12),
     "floor of mouth": (0.04, (10, -84, -46), (6, 6, 3), 11),
     "cheek and gum": (0.03, (34, -66, -26), (4, 9, 8), 11),
-    "supraglottis": (0.09, (5, -45, -76), (5, 4, 6), 12),
+    "supraglottis": (0.09, (3, -45, -79), (5, 5, 7), 13),
     "glottis": (0.04, (5, -47, -98), (3, 3, 3), 8),
     "hypopharynx": (0.09, (14, -32, -92), (6, 3, 10), 13),
 }
@@ -99,7 +100,7 @@ def _node(rng: np.random.Generator, side: int, suv: float, median_radius: float)
         yield _necrosis(rng, cyst, 1 - rng.uniform(2, 3.5) / radius, rng.uniform(0.05, 0.45))
         direction = rng.normal(size=3)
         solid = centre + direction / np.linalg.norm(direction) * radius * 0.85
-        yield _mass(rng, solid, radius * rng.uniform(0.45, 0.7), suv, Role.NODE)
+        yield _mass(rng, solid, radius * rng.uniform(0.4, 0.7), suv, Role.NODE)
         return
     yield mass
     if radius > 9.5 and rng.random() < 0.35:
@@ -110,11 +111,11 @@ def disease(rng: np.random.Generator) -> Iterator[Shape]:
     if rng.random() < 0.12:
         return
     side = int(rng.choice((-1, 1)))
-    suv = around(rng, 11, 0.5, 4, 34)
+    suv = around(rng, 12, 0.5, 4, 34)
     unknown_primary = rng.random() < 0.08
     if not unknown_primary:
         yield from _primary(rng, side, suv)
     if unknown_primary or rng.random() < 0.75:
-        for index in range(min(rng.geometric(0.36), 10)):
+        for index in range(min(rng.geometric(0.28), 12)):
             node_side = side if index == 0 or rng.random() < 0.68 else -side
             yield from _node(rng, node_side, around(rng, 0.8 * suv, 0.35, high=30), 7.5 if index else 11)
