@@ -3,127 +3,24 @@
 import json
 import os
 import shutil
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 
-import numpy as np
 import pydicom
 import pytest
-import shapely
 import SimpleITK as sitk
+from answered_exams import another, disc, millilitres
 from planner import (
-    area,
     grown,
     joined,
     polygon_dice,
-    read_rois,
     shifted,
-    write_registration,
-    write_structure_set,
 )
-from pydicom.uid import generate_uid
-from scipy.spatial.transform import Rotation
-from sites import NODE, PRIMARY, Threshold, contour, write_patient
-from sqlalchemy import delete, select
+from sites import PRIMARY, write_patient
 
 from gtvnode.config.settings import Settings
-from gtvnode.dicom_files.synthetic import SyntheticStudy
-from gtvnode.dicom_node.extensions import Extensions
-from gtvnode.feedback.inbox import keep_planning_object, remove_old_planning_objects, stored_file
-from gtvnode.feedback.kept import keep_images, open_kept, remove_old_kept_images
+from gtvnode.feedback.inbox import remove_old_planning_objects, stored_file
+from gtvnode.feedback.kept import open_kept, remove_old_kept_images
 from gtvnode.feedback.quality import assess_quality
-from gtvnode.feedback.reviewing import review_waiting, update_dataset
-from gtvnode.selftest.loopback import Loopback, loopback_node
-from gtvnode.storage.console_tables import Registration, Review
-from gtvnode.storage.datasets import Dataset
-from gtvnode.storage.jobs import retry
-from gtvnode.storage.tables import Job
-
-TO_PLANNING_CT = np.eye(4)
-TO_PLANNING_CT[:3, :3] = Rotation.from_euler("xyz", (6, -4, 9), degrees=True).as_matrix()
-TO_PLANNING_CT[:3, 3] = (14, -22, 310)
-PLANNING_FRAME = generate_uid()
-ON_PLANNING_CT = {"to_frame": TO_PLANNING_CT, "FrameOfReferenceUID": PLANNING_FRAME}
-
-
-@dataclass
-class Exam:
-    node: Loopback
-    job: Job
-    ours: Path  # any of our objects, for the patient's attributes
-    folder: Path
-
-    def __post_init__(self):
-        if self.job.lesion_count:
-            self.rois = read_rois(self.ours)
-            (self.primary_name, self.primary), (self.node_name, self.lymph_node) = list(self.rois.items())[:2]
-            self.gtv = joined(self.primary, self.lymph_node)
-            self.edit = [("GTVp", grown(self.primary, 4)), ("GTVn", self.lymph_node)]
-
-    def send(self, *files):
-        self.node.send(files)
-        review_waiting(self.node.store)
-        update_dataset(self.node.store)
-
-    def structure_set(self, rois, *arguments, **attributes):
-        return write_structure_set(self.folder / generate_uid(), self.ours, rois, *arguments, **attributes)
-
-    def registration(self, matrix=TO_PLANNING_CT, frame=PLANNING_FRAME, **attributes):
-        return write_registration(self.folder / generate_uid(), self.ours, frame, matrix, **attributes)
-
-    def answer(self, rois, *arguments, **attributes):
-        self.send(self.structure_set(rois, *arguments, **attributes))
-        return self.reviews()[-1]
-
-    def reviews(self):
-        with self.node.store.read() as session:
-            return session.scalars(select(Review).order_by(Review.id)).all()
-
-    def cases(self):
-        folder = self.node.settings.feedback.dataset
-        return Dataset(folder).cases() if folder.exists() else []
-
-    def trained_ml(self):
-        (case,) = self.cases()
-        return sitk.GetArrayFromImage(case.labels(case.suv())).sum() * 4**3 / 1000
-
-
-def millilitres(*rois):
-    return area(joined(*rois)) * 3 / 1000
-
-
-def disc(x, y, radius=8, heights=(30, 33, 36, 39)):
-    return {z: shapely.Point(x, y).buffer(radius) for z in heights}
-
-
-@pytest.fixture(scope="module")
-def node(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("node")
-    keep = partial(keep_planning_object, Settings(data_dir=folder / "data"))
-    tables = {"feedback": {"dataset": folder / "approved"}, "outputs": {"union": True, "comparison": True}}
-    tables["assembly"] = {"quiet_s": 2}
-    with loopback_node(folder, Extensions(Threshold, keep_images, keep), **tables) as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def job(node, tmp_path_factory):
-    return contour(node, write_patient(tmp_path_factory.mktemp("study"), "P1"))
-
-
-@pytest.fixture
-def exam(node, job, tmp_path):
-    with node.store.write() as session:
-        session.execute(delete(Review))
-        session.execute(delete(Registration))
-    shutil.rmtree(node.settings.feedback.dataset, ignore_errors=True)
-    return Exam(node, job, node.received(job)["rtstruct"], tmp_path)
-
-
-def another(exam, files):
-    job = contour(exam.node, files)
-    return Exam(exam.node, job, exam.node.received(job).get("rtstruct", files[0]), exam.folder)
+from gtvnode.feedback.reviewing import update_dataset
 
 
 def test_an_approved_edit_is_measured_and_becomes_a_case(exam):
@@ -277,116 +174,6 @@ def test_rejecting_an_approved_set_withdraws_it_and_restores_the_one_before(exam
     exam.answer(exam.edit, "REJECTED", SOPInstanceUID=second.sop_instance_uid)
     assert [review.counted for review in exam.reviews()] == [True, False, False]
     assert exam.trained_ml() == pytest.approx(millilitres(grown(exam.gtv, 6)), rel=0.05)
-
-
-@pytest.mark.parametrize("who", [{"PatientID": "P2"}, {"PatientID": ""}, {"PatientName": "Roe^Jane"}])
-def test_another_patients_structure_set_is_never_compared(exam, who):
-    review = exam.answer(exam.edit, **who)
-    assert (review.state, review.dice, review.job_id) == ("unmatched", None, None)
-    assert "another patient" in review.note
-
-
-def test_a_respelt_name_is_the_same_patient(exam):
-    assert exam.answer(exam.edit, PatientName="DOE, J.^^").state == "compared"
-
-
-@pytest.mark.parametrize("registration_first", [True, False])
-def test_a_planning_ct_is_matched_through_its_registration(exam, registration_first):
-    if registration_first:
-        exam.send(exam.registration())
-    review = exam.answer(exam.edit, **ON_PLANNING_CT)
-    if not registration_first:
-        assert (review.state, review.dice, assess_quality(exam.node.store).unmatched) == (
-            "unmatched",
-            None,
-            1,
-        )
-        exam.send(exam.registration())
-    (review,) = exam.reviews()
-    theirs = joined(*dict(exam.edit).values())
-    assert review.dice == pytest.approx(polygon_dice(exam.gtv, theirs), abs=0.005)
-    assert exam.trained_ml() == pytest.approx(millilitres(theirs), rel=0.05)
-
-
-def test_our_contour_redrawn_on_a_planning_cts_slices_is_unchanged(exam):
-    centres = [(TO_PLANNING_CT @ (*centre, 1), radius) for centre, radius, _ in (PRIMARY, NODE)]
-    balls = [
-        {
-            z: shapely.Point(c[:2]).buffer(np.sqrt(r**2 - (z - c[2]) ** 2))
-            for z in range(200, 400, 2)
-            if abs(z - c[2]) < r
-        }
-        for c, r in centres
-    ]
-    exam.send(exam.registration())
-    review = exam.answer([("GTV", joined(*balls))], FrameOfReferenceUID=PLANNING_FRAME)
-    assert review.unchanged and 0.9 < review.dice < 1 and not exam.cases()
-
-
-def test_registrations_that_disagree_undo_the_comparison(exam):
-    exam.send(exam.registration())
-    assert exam.answer(exam.edit, **ON_PLANNING_CT).case_name
-    other = TO_PLANNING_CT.copy()
-    other[0, 3] += 6
-    exam.send(exam.registration(other))
-    (review,) = exam.reviews()
-    assert (review.state, review.counted, exam.cases()) == ("unmatched", False, [])
-
-
-def test_a_registration_must_be_rigid_and_the_patients_own(exam):
-    exam.send(exam.registration(PatientID="P2"))
-    assert "send the rigid" in exam.answer(exam.edit, **ON_PLANNING_CT).note
-    exam.send(exam.registration(TO_PLANNING_CT @ np.diag([1.1, 1, 1, 1])))
-    assert "not rigid" in exam.reviews()[0].note
-
-
-def test_a_registration_that_puts_the_gtv_elsewhere_is_not_trained_on(exam):
-    wrong = TO_PLANNING_CT.copy()
-    wrong[1, 3] += 45
-    exam.send(exam.registration(wrong))
-    assert "registration may be wrong" in exam.answer(exam.edit, **ON_PLANNING_CT).note and not exam.cases()
-
-
-def test_a_replan_does_not_replace_the_first_approval(exam):
-    replan = generate_uid()
-    exam.send(exam.registration(), exam.registration(frame=replan))
-    exam.answer(exam.edit, **ON_PLANNING_CT)
-    shrunk = [("GTV", grown(exam.primary, -5))]
-    assert not exam.answer(shrunk, to_frame=TO_PLANNING_CT, FrameOfReferenceUID=replan).counted
-    assert "days apart" in exam.answer(shrunk, **ON_PLANNING_CT, StudyDate="20990101").note
-
-
-def test_a_structure_set_that_comes_before_its_study_waits_for_it(exam):
-    files = write_patient(exam.folder, "EARLY")
-    exam.send(write_structure_set(exam.folder / "early", files[0], exam.edit))
-    assert exam.reviews()[0].state == "unmatched"
-    later = another(exam, files)
-    review_waiting(exam.node.store)
-    assert exam.reviews()[0].job_id == later.job.id
-
-
-def test_a_gtv_where_we_found_nothing_is_a_missed_lesion(exam):
-    blank = another(exam, write_patient(exam.folder, "BLANK", lesions=()))
-    review = blank.answer([("GTV", disc(10, 10))])
-    assert (review.dice, review.missed, review.job_id, len(blank.cases())) == (0, 1, blank.job.id, 1)
-
-
-def test_of_two_results_the_one_that_the_planner_used_is_compared(exam):
-    study = SyntheticStudy("TWICE", "Doe^John")
-    first = another(exam, write_patient(exam.folder / "a", "", study=study))
-    sharper = write_patient(exam.folder / "b", "", lesions=[(PRIMARY[0], 13, 12), NODE], study=study)
-    second = another(exam, [file for file in sharper if file.parent.name == "PT"])
-    review = first.answer(first.rois.items())
-    assert (review.job_id, review.unchanged) == (first.job.id, True)
-    both = second.answer([*first.rois.items(), *second.rois.items()])
-    assert both.unchanged and sum(review.counted for review in exam.reviews()) == 1 and not exam.cases()
-
-
-def test_a_recomputed_job_takes_the_approval(exam):
-    earlier = another(exam, write_patient(exam.folder, "AGAIN"))
-    retry(exam.node.store, earlier.job.id, "test")
-    latest = exam.node.wait_for_job(earlier.job.series_uid)
-    assert earlier.answer(earlier.edit).job_id == latest.id != earlier.job.id
 
 
 def test_an_approval_works_after_the_images_are_gone_until_the_crop_goes_too(exam):
