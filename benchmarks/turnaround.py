@@ -5,7 +5,8 @@
 DCMTK's storescu sends each study in one association, CT first, so nothing can start before the last image.
 It does so with Nagle's algorithm off and on. DCMTK's storescp takes the results. The baseline joins the
 same libraries with their default settings, and has no fsync or job table; the floor is storescp taking the
-study itself. The contenders take turns, and medians are printed.
+study itself. The contenders take turns. Medians are printed as Markdown, each with its ratio to
+gtvnode's.
 """
 
 import argparse
@@ -66,12 +67,13 @@ class Arena:
         tps = {"name": "tps", "ae_title": "TPS", "host": HOST, "port": results_port, "objects": OBJECTS}
         config = write_config(folder / "gtvnode.toml", destinations=[tps])
         self.node = stack.enter_context(NodeProcess(config, network=True))
-        self.contenders = {NODE: (self.node.port, self.node.process), FLOOR: storescp(stack, self.floor)}
+        self.contenders = {NODE: (self.node.port, self.node.process)}
         for name, options in {STOCK: ["--no-network"], STOCK_NETWORK: []}.items():
             if name in contenders:
                 port = free_port()
                 command = [sys.executable, baseline, str(port), str(results_port), *options]
                 self.contenders[name] = port, launch(stack, command, port)
+        self.contenders[FLOOR] = storescp(stack, self.floor)
         self.stages_s = defaultdict(list)
 
     def race(self, name, files, nagle):
@@ -106,16 +108,30 @@ class Arena:
 
 
 def compare(arena, study, files, repeats):
+    """Prints a table row for each sender, and returns the rows of the table of stages."""
+    stage_rows = []
     for sender, nagle in SENDERS.items():
         arena.stages_s.clear()
         rounds = [{name: arena.race(name, files, nagle) for name in arena.contenders} for _ in range(repeats)]
         seconds = {name: statistics.median(one[name][0] for one in rounds) for name in arena.contenders}
-        print(f"\n{study}, {len(files)} images, sender with {sender}")
-        for name, taken_s in seconds.items():
-            peak = max(one[name][1] for one in rounds)
-            print(f"  {name:22}{taken_s:7.2f} s  {taken_s / seconds[NODE]:6.2f} × gtvnode  {peak:6.0f} MB")
-        stages = (f"{stage} {statistics.median(times):.2f}" for stage, times in arena.stages_s.items())
-        print("  gtvnode's stages in s:", ", ".join(stages), flush=True)
+        own_s = seconds.pop(NODE)
+        others = (f"{taken_s:.2f} s ({taken_s / own_s:.2f}×)" for taken_s in seconds.values())
+        peaks = (f"{max(one[name][1] for one in rounds):.0f}" for name in arena.contenders if name != FLOOR)
+        print(
+            row(f"{study} ({len(files)})", sender, f"{own_s:.2f} s", *others, " / ".join(peaks)), flush=True
+        )
+        stage_rows.append(
+            row(study, sender, *(f"{statistics.median(s):.2f}" for s in arena.stages_s.values()))
+        )
+    return stage_rows
+
+
+def row(*cells):
+    return "| " + " | ".join(cells) + " |"
+
+
+def heading(*cells):
+    return row(*cells) + "\n" + "|---" * len(cells) + "|"
 
 
 def main():
@@ -135,9 +151,14 @@ def main():
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         arena = Arena(stack, folder, options.baseline, contenders)
+        print(heading("Study (images)", "Sender", *arena.contenders, "Peak MB, in that order"))
+        stage_rows = []
         for study in options.studies or [*SIZES, *(name for name in REAL if (options.scans / name).exists())]:
             ct, pet = prepare(study, options.scans, options.keep or folder)
-            compare(arena, study, pet + ct if options.pet_first else ct + pet, options.repeats)
+            stage_rows += compare(arena, study, pet + ct if options.pet_first else ct + pet, options.repeats)
+        print(
+            "", heading("Study", "Sender", *(f"{stage} s" for stage in arena.stages_s)), *stage_rows, sep="\n"
+        )
 
 
 if __name__ == "__main__":
