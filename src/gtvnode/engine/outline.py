@@ -14,7 +14,8 @@ CONNECTED = np.ones((3, 3, 3), bool)
 _DOUBTFUL = 0.15  # the probability from which a focus is worth a planner's look
 _LEAST_LESION_ML = 0.2  # about what a PET resolves
 _LEAST_PEAK = 0.7
-_LEAST_PART_ML, _LEAST_PART_SHARE = 1.0, 0.2  # to tell a node from the primary that it touches
+_LEAST_CANDIDATE_SUV = 2.5
+_LEAST_PART_ML, _LEAST_PART_SHARE = 1.0, 0.1  # to tell a node from the primary that it touches
 _SURE_KIND = 0.8
 _HOT_SUV, _LEAST_HOT_ML, _NEAR_BRAIN = 8.0, 1.0, 0.02
 _MOST_LESIONS = 99
@@ -48,16 +49,6 @@ def _components(mask: np.ndarray) -> list[tuple[Box, np.ndarray]]:
     return [(box, numbers[box] == n) for n, box in enumerate(ndimage.find_objects(numbers), 1)]
 
 
-def _parts(found: Probabilities, box: Box, inside: np.ndarray) -> list[np.ndarray]:
-    """A primary and the node beside it, where they touch; otherwise the focus whole."""
-    if found.node is None:
-        return [inside]
-    nodal = inside & (ndimage.gaussian_filter((2 * found.node[box] - found.tumour[box]) * inside, 1) > 0)
-    parts = [inside & ~nodal, nodal]
-    least = max(_LEAST_PART_ML / voxel_ml(found.suv), _LEAST_PART_SHARE * inside.sum())
-    return parts if min(part.sum() for part in parts) >= least else [inside]
-
-
 def _focus(found: Probabilities, box: Box, inside: np.ndarray) -> Focus:
     tumour = found.tumour[box][inside]
     # Every outline fades at its edge; it is the core that says whether this is tumour.
@@ -67,6 +58,18 @@ def _focus(found: Probabilities, box: Box, inside: np.ndarray) -> Focus:
     nodal = found.node[box][inside].sum() / max(tumour.sum(), 1e-9)
     kind = LesionKind.NODE if nodal > 0.5 else LesionKind.PRIMARY
     return Focus(box, inside, confidence, kind if max(nodal, 1 - nodal) >= _SURE_KIND else None)
+
+
+def _parts(found: Probabilities, box: Box, inside: np.ndarray) -> list[Focus]:
+    """A primary and the node that it touches, if the model can tell both; otherwise the focus whole."""
+    if found.node is not None:
+        nodal = inside & (ndimage.gaussian_filter((2 * found.node[box] - found.tumour[box]) * inside, 1) > 0)
+        least = max(_LEAST_PART_ML / voxel_ml(found.suv), _LEAST_PART_SHARE * inside.sum())
+        if least <= nodal.sum() <= inside.sum() - least:
+            parts = [_focus(found, box, part) for part in (inside & ~nodal, nodal)]
+            if all(part.kind for part in parts):
+                return parts
+    return [_focus(found, box, inside)]
 
 
 def _hot_leftovers(found: Probabilities, claimed: np.ndarray) -> list[tuple[Box, np.ndarray]]:
@@ -82,7 +85,7 @@ def split(found: Probabilities) -> tuple[list[Focus], list[Focus]]:
     """The lesions, primaries first and then by size, and the doubtful foci, likeliest first."""
     least_voxels = _LEAST_LESION_ML / voxel_ml(found.suv)
     lesions = [
-        _focus(found, box, part)
+        part
         for box, inside in _components(found.tumour > 0.5 if found.decided is None else found.decided)
         if found.decided is not None
         or (inside.sum() >= least_voxels and found.tumour[box][inside].max() >= _LEAST_PEAK)
@@ -94,7 +97,9 @@ def split(found: Probabilities) -> tuple[list[Focus], list[Focus]]:
     doubtful = [
         _focus(found, box, inside)
         for box, inside in _components(found.tumour > _DOUBTFUL)
-        if inside.sum() >= least_voxels and not outlined[box][inside].any()
+        if inside.sum() >= least_voxels
+        and not outlined[box][inside].any()
+        and to_array(found.suv)[box][inside].max() >= _LEAST_CANDIDATE_SUV
     ]
     claimed = outlined | (number_foci(doubtful[:_MOST_LESIONS], outlined.shape) > 0)
     doubtful += [_focus(found, *part) for part in _hot_leftovers(found, claimed)]
