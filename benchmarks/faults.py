@@ -23,12 +23,14 @@ from unittest import mock
 
 import psutil
 from rig import (
+    SLICES,
     NodeProcess,
     Receiver,
     Threshold,
     check_results,
     small_study,
     storescu,
+    wait_until,
     write_config,
 )
 
@@ -99,6 +101,22 @@ def _serve(config, log):
         service.run(node.worker.has_started)
 
 
+def wait_for_moment(node, dice):
+    """Moments are drawn by progress, not by the clock, so that a slow machine meets every stage too."""
+
+    def image_count():
+        return sum(len(list(exam.iterdir())) for exam in (node.settings.data_dir / "images").iterdir())
+
+    match dice.choice(("recovering", "receiving", "receiving", "job queued", "job processed", "destination")):
+        case "recovering":
+            pass
+        case "receiving":
+            target = image_count() + dice.randint(1, 2 * SLICES)
+            wait_until(lambda: image_count() >= target or "job queued" in node.log.read_text())
+        case logged:
+            wait_until(lambda: logged in node.log.read_text())
+
+
 def fill(disk):
     with suppress(OSError), (disk / "ballast").open("ab", buffering=0) as ballast:
         while ballast.write(bytes(2**20)):
@@ -130,17 +148,17 @@ def run(folder, kills, seed, small_disk=None):
         receiver.stop() if is_down else receiver.start()
         node.start()
         try:
-            # One kill in five falls while the node starts and recovers; the rest while it is busy.
-            node.wait_for("listening" if dice.random() < 0.2 else "ready")
-            sender.wanted = len(sender.studies) + 2
-            time.sleep(dice.uniform(0, 0.4))
+            node.wait_for("listening")
+            sender.wanted = len(sender.studies) + 1
+            if small_disk or not is_full:
+                wait_for_moment(node, dice)
             if is_full and small_disk:
                 fill(small_disk)
             if dice.random() < ENGINE_KILL_SHARE and (engine := node.engine()):
                 tally["engine kills"] += 1
                 with suppress(psutil.Error):
                     engine.kill()
-            time.sleep(dice.uniform(0, 0.6))
+            time.sleep(dice.uniform(0, 1 if is_full else 0.1))
         finally:
             node.kill()
         if small_disk:

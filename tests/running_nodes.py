@@ -14,6 +14,7 @@ from gtvnode.config.settings import load_settings
 from gtvnode.dicom_node.extensions import Extensions
 from gtvnode.dicom_node.node import Node
 from gtvnode.engine.volumes import to_array
+from gtvnode.errors import RefusedInput
 from gtvnode.storage.exams import open_exam_keys
 
 # With these, a job that ends has provably not waited for a timer.
@@ -36,6 +37,12 @@ class Saboteur(Threshold):
         if order == BUG:
             raise ValueError("Confidential^Patient SECRET")
         return super().find(suv, ct)
+
+
+def broken_while_there(marker, folder):
+    if marker.exists():
+        raise RefusedInput("its weights are damaged")
+    return Threshold(folder)
 
 
 @dataclass
@@ -83,7 +90,7 @@ class RunningNode:
 
 
 @contextmanager
-def running_node(folder, receiver=None, **tables):
+def running_node(folder, receiver=None, make_segmenter=Saboteur, **tables):
     with receiver or Receiver() as receiver:
         defaults = {
             "destinations": [receiver.destination()],
@@ -91,7 +98,7 @@ def running_node(folder, receiver=None, **tables):
             "limits": {"free_disk_mb": 0},
         }
         settings = load_settings(write_config(folder / "gtvnode.toml", **defaults | tables))
-        with Node(settings, Extensions(make_segmenter=Saboteur)) as node:
+        with Node(settings, Extensions(make_segmenter=make_segmenter)) as node:
             yield RunningNode(folder, node, receiver)
 
 

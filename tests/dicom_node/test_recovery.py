@@ -1,16 +1,30 @@
 """The engine fails, the node is killed, workers die. The longer runs are in benchmarks/."""
 
 import signal
+from functools import partial
+from pathlib import Path
 
 import faults
 import load
 import mutations
 import pytest
 from databases import postgres, postgres_url  # noqa: F401
-from rig import NodeProcess, Receiver, check_results, small_study, storescu, wait_until, write_config
-from running_nodes import BUG, CRASH, HANG, KILLED, NO_TIMERS, OUT_OF_MEMORY, running_node
+from rig import (
+    NodeProcess,
+    Receiver,
+    Threshold,
+    check_results,
+    small_study,
+    storescu,
+    wait_until,
+    write_config,
+)
+from running_nodes import BUG, CRASH, HANG, KILLED, NO_TIMERS, OUT_OF_MEMORY, broken_while_there, running_node
 
+from gtvnode.dicom_node.engine_steps import EngineSteps
+from gtvnode.dicom_node.extensions import Extensions
 from gtvnode.storage import jobs, leases
+from gtvnode.storage.model_registry import ModelRegistry
 from gtvnode.storage.store import Store
 
 
@@ -43,6 +57,27 @@ def test_an_interrupted_report_is_written_later_for_the_same_result(node):
         session.merge(job).needs_worker = True
     assert node.settled(study).result_folder == job.result_folder
     assert report.exists() and len(node.received(study)) == 3
+
+
+def test_jobs_wait_visibly_for_a_model_that_cannot_be_loaded(tmp_path):
+    marker = tmp_path / "broken"
+    marker.touch()
+    with running_node(tmp_path, make_segmenter=partial(broken_while_there, marker)) as node:
+        study = node.study()
+        node.send(study.files)
+        assert node.waiting(study, "its weights are damaged").attempts == 0
+        marker.unlink()
+        assert node.settled(study).state == "delivered"
+
+
+def test_the_engine_follows_the_registry_and_loads_each_model_once(node, monkeypatch):
+    answers, loaded = iter(map(Path, ("old", "old", "new", "new"))), []
+    monkeypatch.setattr(ModelRegistry, "active", lambda _: next(answers))
+    extensions = Extensions(make_segmenter=lambda folder: loaded.append(folder.name) or Threshold(folder))
+    steps = EngineSteps(node.store.settings, extensions)
+    for _ in range(4):
+        steps.load_model()
+    assert loaded == ["old", "new"]
 
 
 def test_kills_outages_and_a_full_disk_lose_nothing(tmp_path):

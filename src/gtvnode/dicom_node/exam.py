@@ -72,9 +72,8 @@ class OpenExam:
         self.stored_at: dict[str, float] = {}  # by file name
         self.activity: dict[str, SeriesActivity] = {}
         self.review_at = math.inf
-        self.regions_mm: dict[
-            str, tuple[float, float] | None
-        ] = {}  # by PET digest; None until the engine says
+        # The height of the head and neck, by PET digest; None until the engine has said.
+        self.regions_mm: dict[str, tuple[float, float] | None] = {}
         self.asked_for_ct = False
 
     def load(self) -> None:
@@ -153,9 +152,8 @@ def _size(header: Header | None) -> tuple[int, int]:
 def _is_same_image(known: Header, new: Header) -> bool:
     """Archives stamp and recode their copies, so only what gtvnode reads from an image is compared."""
     syntaxes = {known.transfer_syntax_uid, new.transfer_syntax_uid}
-    if known != replace(
-        new, path=known.path, transfer_syntax_uid=known.transfer_syntax_uid, pixels=known.pixels
-    ):
+    alike = replace(new, path=known.path, transfer_syntax_uid=known.transfer_syntax_uid, pixels=known.pixels)
+    if known != alike:
         return False
     is_recoded = len(syntaxes) > 1 and not syntaxes <= set(NATIVE_SYNTAXES)
     return is_recoded or _pixel_digest(known.path) == _pixel_digest(new.path)

@@ -4,7 +4,13 @@ import ipaddress
 import socket
 from dataclasses import dataclass
 
-from pydicom.uid import UID, ExplicitVRLittleEndian, ImplicitVRLittleEndian
+from pydicom.uid import (
+    UID,
+    ExplicitVRLittleEndian,
+    ImplicitVRLittleEndian,
+    RTStructureSetStorage,
+    SpatialRegistrationStorage,
+)
 from pynetdicom import AE, build_context, register_uid
 from pynetdicom.pdu_primitives import A_ASSOCIATE
 from pynetdicom.presentation import PresentationContext
@@ -19,11 +25,13 @@ from gtvnode.dicom_files.header import CT_CLASSES, PET_CLASSES, TRANSFER_SYNTAXE
 VERIFICATION = "1.2.840.10008.1.1"
 STORAGE_COMMITMENT = "1.2.840.10008.1.20.1"
 IMAGE_CLASSES = frozenset((*PET_CLASSES, *CT_CLASSES))
-PLANNING_CLASSES = frozenset(
-    ("1.2.840.10008.5.1.4.1.1.481.3", "1.2.840.10008.5.1.4.1.1.66.1")
-)  # RTSTRUCT, REG
+PLANNING_CLASSES = frozenset((RTStructureSetStorage, SpatialRegistrationStorage))
 PLAIN_SYNTAXES = (ExplicitVRLittleEndian, ImplicitVRLittleEndian)
 IMPLEMENTATION_NAME = f"GTVNODE {__version__}"
+_READABLE_SYNTAXES = {
+    **dict.fromkeys(IMAGE_CLASSES, TRANSFER_SYNTAXES),
+    **dict.fromkeys(PLANNING_CLASSES, PLAIN_SYNTAXES),
+}
 
 # Result, source and reason of A-ASSOCIATE-RJ (PS3.8 9.3.4)
 NO_REASON, UNKNOWN_CALLER, WRONG_CALLED_TITLE, TOO_MANY = (1, 1, 1), (1, 1, 3), (1, 1, 7), (2, 3, 2)
@@ -91,12 +99,7 @@ def _storage_contexts(proposed: list[PresentationContext]) -> list[PresentationC
     for context in proposed:
         if context.abstract_syntax and context.transfer_syntax and _is_storage(context.abstract_syntax):
             offered.setdefault(context.abstract_syntax, []).extend(context.transfer_syntax)
-    readable = dict.fromkeys(IMAGE_CLASSES, TRANSFER_SYNTAXES) | dict.fromkeys(
-        PLANNING_CLASSES, PLAIN_SYNTAXES
-    )
-    return [
-        build_context(sop_class, list(readable.get(sop_class, any_))) for sop_class, any_ in offered.items()
-    ]
+    return [build_context(one, list(_READABLE_SYNTAXES.get(one, offered[one]))) for one in offered]
 
 
 def _is_storage(sop_class: UID) -> bool:

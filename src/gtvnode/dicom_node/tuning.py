@@ -11,6 +11,7 @@ from pynetdicom import _config
 
 MAX_PDU_BYTES = 2**20
 MAX_COMMAND_BYTES = 2**14
+MAX_UNANSWERED = 8  # a peer may send only one request at a time
 _IDLE_S = 0.1  # how often an idle association looks at its timers
 _ESTABLISHED = "Sta6"  # PS3.8 9.2
 
@@ -55,7 +56,8 @@ def read_in_large_pieces(association: Any) -> None:
 def discard_beyond(association: Any, limit_bytes: int) -> bool:
     """Drops what has come of the current message if that is over the limit, and says whether it did."""
     message = association.dimse.message
-    if message and message.encoded_command_set.tell() > MAX_COMMAND_BYTES:
+    has_endless_command = message and message.encoded_command_set.tell() > MAX_COMMAND_BYTES
+    if has_endless_command or association.dimse.msg_queue.qsize() > MAX_UNANSWERED:
         socket.socket.shutdown(socket_of(association), socket.SHUT_RDWR)
     is_over = bool(message) and message.data_set.tell() > limit_bytes
     if is_over:
