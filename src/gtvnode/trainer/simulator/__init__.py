@@ -12,7 +12,7 @@ from gtvnode.trainer.simulator.posture import Posture
 from gtvnode.trainer.simulator.scanners import TRAINING_SCANNERS, Scanner, acquire, draw_coverage
 from gtvnode.trainer.simulator.shapes import Role, Shape
 
-DEMO_SEED = 3
+DEMO_SEED = 9  # a primary and two nodes, and a hot thyroid to leave out
 _FIELD_MM = ((-215, -175), (215, 175))  # x and y
 _CT_PIXEL_MM = 1.6
 _CT_NOISE_HU = 9
@@ -59,9 +59,9 @@ def simulate_case(
     coverage_mm: tuple[float, float] | None = None,
 ) -> SimulatedCase:
     """`coverage_mm` is the scan's bottom and top above the foramen magnum; by default it is drawn."""
-    patient_rng, scan_rng = np.random.default_rng(seed).spawn(2)
+    patient_rng, scan_rng, motion_rng = np.random.default_rng(seed).spawn(3)
     build, posture = body.Build.draw(patient_rng), Posture.draw(patient_rng)
-    shapes = posture.apply(_patient(patient_rng, build))
+    shapes = posture.apply([*_patient(patient_rng, build), *normal_uptake.surface_artefacts(motion_rng)])
     texture_seed = int(patient_rng.integers(2**32))
     anchor = posture.place(np.zeros((1, 3)))[0]
 

@@ -143,3 +143,14 @@ def inflammation(rng: np.random.Generator) -> Iterator[Shape]:
     if rng.random() < 0.1:
         facet = (rng.choice((-22, 22)), 4, rng.uniform(-120, -30))
         yield Shape(facet, rng.uniform(4, 7, 3), around(rng, 3.2, 0.25), 400)
+
+
+def surface_artefacts(rng: np.random.Generator) -> Iterator[Shape]:
+    """Thin parts look hot where the head has moved since the CT and attenuation is overcorrected."""
+    if rng.random() < 0.36:
+        tip = rng.normal((0, -121, 10), (3, 3, 8))
+        yield Shape(tip, rng.uniform((7, 6, 8), (14, 14, 18)), around(rng, 4.2, 0.35), mottle=0.1)
+    if rng.random() < 0.1:
+        ear_lip_or_chin = rng.choice([(72, -8, 12), (6, -109, -24), (5, -107, -52)])
+        centre = _sided(ear_lip_or_chin + rng.normal(0, 3, 3), rng.choice((-1, 1)))
+        yield Shape(centre, rng.uniform(5, 12, 3), around(rng, 3.8, 0.3))
