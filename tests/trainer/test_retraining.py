@@ -5,14 +5,14 @@ import json
 import pytest
 from training_cases import ball_dataset
 
+from gtvnode.engine.precision import Precision
 from gtvnode.errors import RefusedInput
 from gtvnode.storage.model_registry import ModelRegistry
 from gtvnode.trainer.planning import Request
-from gtvnode.engine.precision import Precision
 from gtvnode.trainer.processes import Processes
 from gtvnode.trainer.progress import Progress
-from gtvnode.trainer.training import train
 from gtvnode.trainer.promotion import promote
+from gtvnode.trainer.training import train
 
 
 def test_from_dicom_through_add_train_promote_process_and_rollback(tmp_path, gtvnode, open_data):

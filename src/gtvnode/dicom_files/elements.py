@@ -148,12 +148,14 @@ class Elements:
 
     def _items(self, tag: int) -> list["Elements"]:
         element = self.found.get(tag)
+        if element is None:
+            return []
         if isinstance(element, RawDataElement):  # pydicom parses a sequence of known length only when asked
             with _parsing(self.buffer, element.value_tell, MAX_ELEMENTS) as stream:
                 length = 0 if element.length == _UNDEFINED_LENGTH else element.length
                 items = read_sequence(stream, element.is_implicit_VR, True, length, charset.default_encoding)
         else:
-            items = element.value if element else ()
+            items = element.value
         return [Elements(self.buffer, {int(tag): one for tag, one in item.items()}) for item in items]
 
 
