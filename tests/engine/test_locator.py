@@ -57,7 +57,7 @@ def test_a_real_scan_is_flagged_or_refused_once_the_cut_reaches_the_neck(locator
 def test_the_order_of_the_axes_does_not_move_the_anchor(locator):
     suv = scan(1, -250, 170).suv
     turned = locator.locate(sitk.DICOMOrient(suv, "RAI")).anchor_mm
-    np.testing.assert_allclose(turned, locator.locate(suv).anchor_mm, atol=0.5)
+    np.testing.assert_allclose(turned, locator.locate(suv).anchor_mm, atol=0.05)
 
 
 def test_an_absurd_size_is_refused_before_any_work(locator):

@@ -48,6 +48,13 @@ def test_a_primary_is_parted_from_the_node_it_touches_and_comes_first():
     assert (number_foci(lesions, tumour.shape) > 0).sum() == tumour.sum()
 
 
+def test_strong_uptake_that_joins_a_lesion_needs_less_certainty_than_faint_uptake():
+    tumour = np.maximum(ball(0, 10), 0.3 * ball(12, 10))
+    for suv, expected in ((10, tumour > 0), (4, tumour == 1)):
+        (lesion,), _ = split(scene(tumour, suv * (tumour > 0)))
+        assert lesion.inside.sum() == expected.sum()
+
+
 def test_a_doubtful_focus_is_a_candidate_and_no_lesion():
     lesions, candidates = split(scene(ball(0, 10) + 0.3 * ball(40, 8) + 0.05 * ball(-40, 8)))
     assert [focus.confidence for focus in (*lesions, *candidates)] == pytest.approx([1, 0.3])
@@ -76,9 +83,9 @@ def test_each_doubt_raises_its_own_flag_and_a_clear_lesion_none():
     star = np.maximum.reduce(
         [(np.hypot(a, b) < 4) & (abs(c) < 40) for a, b, c in ((Y, Z, X - MIDLINE_MM), (X - MIDLINE_MM, Z, Y))]
     )
-    brain = Location(np.zeros(3), with_geometry((Z > 14).astype(np.float32), GRID), ())
+    brain = Location(np.zeros(3), with_geometry((Z > 10).astype(np.float32), GRID), ())
     scenes = {
-        FlagCode.LOW_CONFIDENCE: scene(0.8 * clear),
+        FlagCode.LOW_CONFIDENCE: scene(0.85 * clear),
         FlagCode.LOW_UPTAKE: scene(clear, 2.5 * clear),
         FlagCode.HOT_BACKGROUND: scene(clear, 2 * clear + 8 * ball(0, 40)),
         FlagCode.IRREGULAR_SHAPE: scene(star.astype(np.float32)),

@@ -14,7 +14,7 @@ def test_the_demo_prints_its_lesions_their_dice_and_the_report(gtvnode, tmp_path
     printed = gtvnode("demo", cwd=tmp_path).stdout
     out = tmp_path / "gtvnode-demo"
     assert f"Report: {out / 'report.html'}" in printed and (out / "report.html").exists()
-    assert 0 < float(re.search(r"Dice against the simulated truth: ([\d.]+)", printed)[1]) <= 1
+    assert 0.8 < float(re.search(r"Dice against the simulated truth: ([\d.]+)", printed)[1]) <= 1
     for lesion in json.loads((out / "result.json").read_text())["lesions"]:
         assert f"{lesion['features']['suv_max']:.1f}" in printed
 

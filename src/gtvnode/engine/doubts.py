@@ -18,7 +18,7 @@ _SHELL_MM = (6.0, 12.0)  # past the lesion's own blur
 _HOT_BACKGROUND_SHARE = 0.6
 _LEAST_SPHERICITY = 0.55
 _MOST_DISSENT = 0.15
-_BRAIN_GAP_MM = 5.0
+_BRAIN_EDGE = 0.3  # the locator's probability, a few mm outside the brain
 _LEAST_BRAIN_ML, _BRAIN_SUV = 200, (1.5, 25)
 _NOTABLE_SHARE = 0.2  # of the whole GTV's volume
 _NOTABLE_CANDIDATE = 0.4
@@ -50,7 +50,7 @@ def lesion_flags(found: Probabilities, focus: Focus, lesion: Lesion, outlined: n
         yield Flag(FlagCode.DISAGREEMENT, "The model's separate opinions disagree on this outline.")
     if found.location is not None:
         brain = resample_like(found.location.brain, crop(found.suv, box))
-        if (to_array(brain)[distance_mm <= _BRAIN_GAP_MM] > 0.5).any():
+        if (to_array(brain)[inside[box]] > _BRAIN_EDGE).any():
             yield Flag(FlagCode.TOUCHES_BRAIN, "It touches the brain, whose uptake hides the edge there.")
 
 

@@ -13,7 +13,7 @@ from gtvnode.engine.volumes import Box, resample_like, to_array, voxel_ml
 CONNECTED = np.ones((3, 3, 3), bool)
 _DOUBTFUL = 0.15  # the probability from which a focus is worth a planner's look
 _LEAST_LESION_ML = 0.2  # about what a PET resolves
-_LEAST_PEAK = 0.7
+_LEAST_PEAK = 0.8
 _LEAST_CANDIDATE_SUV = 2.5
 _LEAST_PART_ML, _LEAST_PART_SHARE = 1.0, 0.1  # to tell a node from the primary that it touches
 _SURE_KIND = 0.8
@@ -84,9 +84,11 @@ def _hot_leftovers(found: Probabilities, claimed: np.ndarray) -> list[tuple[Box,
 def split(found: Probabilities) -> tuple[list[Focus], list[Focus]]:
     """The lesions, primaries first and then by size, and the doubtful foci, likeliest first."""
     least_voxels = _LEAST_LESION_ML / voxel_ml(found.suv)
+    # An edge must not run through strong uptake just because the model wavers there.
+    likely = found.tumour > np.where(to_array(found.suv) > _HOT_SUV, _DOUBTFUL, 0.5)
     lesions = [
         part
-        for box, inside in _components(found.tumour > 0.5 if found.decided is None else found.decided)
+        for box, inside in _components(likely if found.decided is None else found.decided)
         if found.decided is not None
         or (inside.sum() >= least_voxels and found.tumour[box][inside].max() >= _LEAST_PEAK)
         for part in _parts(found, box, inside)

@@ -65,6 +65,10 @@ def average_onto(image: sitk.Image, grid: sitk.Image) -> sitk.Image:
         min(max(int(min(grid.GetSpacing()) / spacing), 1), size)
         for spacing, size in zip(image.GetSpacing(), image.GetSize(), strict=True)
     ]
+    # Voxels left over are dropped at the patient's same side, whichever way the image runs.
+    backwards = [min(axis) < -max(axis) for axis in np.reshape(image.GetDirection(), (3, 3)).T]
+    if any(left_over := (np.mod(image.GetSize(), factors) * backwards).tolist()):
+        image = sitk.Crop(image, left_over, [0, 0, 0])
     image = sitk.BinShrink(image, factors) if max(factors) > 1 else image
     return sitk.Resample(image, grid, sitk.Transform(), sitk.sitkLinear, 0.0, sitk.sitkFloat32)
 
