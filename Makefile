@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WEIGHTS := src/gtvnode/weights
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint
+.PHONY: demo test lint weights
 
 demo: $(INSTALLED)
 	$(BIN)/gtvnode demo
@@ -15,6 +16,18 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Rebuilds the shipped weights. After an interruption, the finished parts are kept and training resumes.
+weights: build/simulated
+	$(BIN)/gtvnode train $< --out build/default --steps 12500
+	cp $(addprefix build/default/,model.json weights.safetensors seen.txt) $(WEIGHTS)/default/
+
+build/simulated: | $(INSTALLED)
+	rm -rf $@.part
+	$(BIN)/gtvnode train-locator $(WEIGHTS)/locator.safetensors
+	$(BIN)/gtvnode dataset simulate $@.part --cases 1400 --seed 1 --split train
+	$(BIN)/gtvnode dataset simulate $@.part --cases 60 --seed 1 --split validation
+	mv $@.part $@
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -19,15 +19,27 @@ from gtvnode.trainer.recipes import Recipe
 _CONTROL_POINTS = 4
 
 
-def _sample(volumes: np.ndarray, positions: torch.Tensor, mode: str) -> torch.Tensor:
+def _sample(volumes: np.ndarray, positions: torch.Tensor, mode: str = "bilinear") -> torch.Tensor:
     """(channel, z, y, x) at `positions`, (3, z, y, x) in array indices; 0 outside."""
     size = np.array(volumes.shape[1:])
-    least, most = (edge.cpu().numpy() for edge in positions.flatten(1).aminmax(dim=1))
+    least, most = (edge((1, 2, 3)).cpu().numpy() for edge in (positions.amin, positions.amax))
     first = np.floor(least).astype(int).clip(0, size - 1)
     stop = (np.ceil(most).astype(int) + 1).clip(first + 1, size)
     part = torch.from_numpy(volumes[:, *map(slice, first, stop)]).to(positions.device).float()
     unit = [(2 * (p - a) + 1) / (b - a) - 1 for p, a, b in zip(positions, first, stop, strict=True)]
     return functional.grid_sample(part[None], torch.stack(unit[::-1], -1)[None], mode, align_corners=False)[0]
+
+
+def _cut(volumes: np.ndarray, positions: torch.Tensor) -> torch.Tensor:
+    """`_sample` for positions that are whole voxels along the array's axes, where nothing is interpolated."""
+    edges = (positions[0, :, 0, 0], positions[1, 0, :, 0], positions[2, 0, 0])
+    values = np.asarray(volumes)
+    inside = np.ones((), bool)
+    for axis, edge in enumerate(edges, 1):
+        indices = edge.cpu().numpy().round().astype(int)
+        inside = np.multiply.outer(inside, (indices >= 0) & (indices < values.shape[axis]))
+        values = values.take(indices, axis, mode="clip")
+    return (torch.from_numpy(values).float() * torch.from_numpy(inside)).to(positions.device)
 
 
 class PatchSampler:
@@ -83,23 +95,23 @@ class PatchSampler:
         def positions(transform: np.ndarray) -> torch.Tensor:
             return torch.tensordot(self._tensor(transform), offsets, 1) + bend
 
-        mode, at = "bilinear" if warped else "nearest", positions(matrix)
+        sample, at = _sample if warped else _cut, positions(matrix)
         labels = case.array("labels")[None]
         if varied.trim:
             first, last = (rng.uniform(-1, 1, (2, 3)).clip(0) * varied.trim * size).astype(int)
             kept = tuple(map(slice, first, size - last))
             volumes, labels = volumes[:, *kept], labels[:, *kept]
             at -= self._tensor(first)[:, None, None, None]
-        values = _sample(volumes, at, mode)
+        values = sample(volumes, at)
         mirrored = values[0]
         if self._settings.inputs == "anatomical":
-            mirrored = _sample(volumes[:1], positions(matrix * (1, 1, -1)), mode)[0]
+            mirrored = sample(volumes[:1], positions(matrix * (1, 1, -1)))[0]
         gain = float(np.exp(rng.normal(0, varied.gain)))
         values[0], mirrored = values[0] * gain, mirrored * gain
         inputs = network_input(
             self._settings, values, mirrored, offsets.movedim(0, -1), case.traits["tissue_suv"]
         )
-        return inputs, _sample(labels, at, "nearest")
+        return inputs, _sample(labels, at, "nearest") if warped else _cut(labels, at)
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self._device)
