@@ -16,6 +16,7 @@ def main(work, steps):
         os.environ[f"nnUNet_{name}"] = str(work / name)
     os.environ |= {"nnUNet_n_proc_DA": "1", "nnUNet_compile": "f"}
 
+    import numpy as np
     import torch
     from nnunetv2.experiment_planning import plan_and_preprocess_api as planning
     from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIO
@@ -42,6 +43,7 @@ def main(work, steps):
     os.environ |= {"nnUNet_n_proc_DA": "0"}  # augment in this process
     cpu = torch.device("cpu")
     torch.manual_seed(0)
+    np.random.seed(0)
     trainer = get_trainer_from_args("1", "3d_fullres", "all", device=cpu)
     trainer.num_epochs, trainer.num_iterations_per_epoch, trainer.num_val_iterations_per_epoch = 1, steps, 1
     trainer.oversample_foreground_percent = 1
