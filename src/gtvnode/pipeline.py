@@ -31,7 +31,7 @@ from gtvnode.dicom_files.sr import write_sr
 from gtvnode.dicom_files.suv import SuvImage, other_tracer, read_suv
 from gtvnode.dicom_files.synthetic import write_study
 from gtvnode.engine.findings import Findings
-from gtvnode.engine.flags import Flag, FlagCode
+from gtvnode.engine.flags import NO_LESION, Flag, FlagCode
 from gtvnode.engine.lesions import describe_mask
 from gtvnode.engine.volumes import to_array
 from gtvnode.errors import RefusedInput
@@ -158,4 +158,4 @@ def _study_flags(pet: Series, ct: Series | None, rois: Sequence[Roi]) -> Iterato
         message = f"The CT has no slices for part or all of {', '.join(cut)}; the RTSTRUCT lacks that part."
         yield Flag(FlagCode.CT_PARTIAL, message)
     if not rois:
-        yield Flag(FlagCode.NO_LESION, "No lesion was outlined. That does not rule out a tumour.")
+        yield NO_LESION

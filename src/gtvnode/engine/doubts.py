@@ -7,7 +7,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from gtvnode.engine.findings import Candidate, Lesion
-from gtvnode.engine.flags import Flag, FlagCode
+from gtvnode.engine.flags import NO_LESION, Flag, FlagCode
 from gtvnode.engine.outline import Focus, Probabilities
 from gtvnode.engine.tissue import TRAIT_NAMES
 from gtvnode.engine.volumes import array_spacing_mm, crop, grow_box, resample_like, to_array, voxel_ml
@@ -89,7 +89,7 @@ def case_flags(
                 FlagCode.UNFAMILIAR_INPUT, f"The scan's {TRAIT_NAMES[trait]} is {value:.2g}; {trained}."
             )
     if not lesions:
-        yield Flag(FlagCode.NO_LESION, "No lesion was outlined. That does not rule out a tumour.")
+        yield NO_LESION
     hottest = max((lesion.features["suv_max"] for lesion in lesions), default=0)
     if any(one.confidence >= _NOTABLE_CANDIDATE or one.suv_max > hottest for one in candidates):
         yield Flag(

@@ -45,3 +45,6 @@ class FlagCode(StrEnum):
 class Flag:
     code: FlagCode
     message: str
+
+
+NO_LESION = Flag(FlagCode.NO_LESION, "No lesion was outlined. That does not rule out a tumour.")

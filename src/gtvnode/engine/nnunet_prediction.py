@@ -11,12 +11,11 @@ from torch.nn import functional
 
 from gtvnode.engine.model_card import NnunetPreprocessing, Normalisation
 from gtvnode.engine.precision import Precision
-from gtvnode.engine.volumes import array_spacing_mm, copy_array
+from gtvnode.engine.volumes import AIR_HU, array_spacing_mm, copy_array
 from gtvnode.errors import RefusedInput
 
 _ANISOTROPY = 3  # above this ratio of spacings, the coarse axis is not interpolated
 _WINDOWS_AT_ONCE = {"cpu": 1, "cuda": 8}
-_AIR_HU = -1000.0
 
 
 def _normalise(values: np.ndarray, mask: np.ndarray, rule: Normalisation) -> np.ndarray:
@@ -102,7 +101,7 @@ def predict_as_nnunet(
     grid = sitk.DICOMOrient(suv, "LPS")
     images = {"pet": grid}
     if ct is not None:
-        images["ct"] = sitk.Resample(ct, grid, sitk.Transform(), sitk.sitkLinear, _AIR_HU, sitk.sitkFloat32)
+        images["ct"] = sitk.Resample(ct, grid, sitk.Transform(), sitk.sitkLinear, AIR_HU, sitk.sitkFloat32)
     volumes = np.stack([copy_array(images[name]).transpose(settings.transpose) for name in settings.channels])
     spacing, target = np.take(array_spacing_mm(grid), settings.transpose), np.array(settings.spacing_mm)
 

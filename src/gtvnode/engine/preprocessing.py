@@ -10,6 +10,7 @@ from gtvnode.engine.model_card import Preprocessing
 from gtvnode.engine.region import Location
 from gtvnode.engine.tissue import image_traits
 from gtvnode.engine.volumes import (
+    AIR_HU,
     average_onto,
     box_around,
     copy_array,
@@ -21,7 +22,6 @@ from gtvnode.errors import RefusedInput
 
 _CHANNELS = {"anatomical": 6, "suv": 2, "scaled": 1}
 _COLDEST_RATIO = 0.25  # low enough for a cyst to stand out from muscle
-_AIR_HU = -1000
 _SOFT_TISSUE_HU = 200
 _LARGEST_GRID = 100_000_000  # a whole body in a 700 mm field has 36 million voxels of 3 mm
 
@@ -50,7 +50,7 @@ def prepare(suv: sitk.Image, ct: sitk.Image | None, location: Location | None, s
     if np.prod((upper - lower) / spacing_mm) > _LARGEST_GRID:
         raise RefusedInput("the PET is larger than any patient: check its voxel spacing")
     grid = covering_grid(lower, upper, spacing_mm)
-    images = [_onto(suv, grid)] if ct is None else [_onto(suv, grid), _onto(ct, grid, _AIR_HU)]
+    images = [_onto(suv, grid)] if ct is None else [_onto(suv, grid), _onto(ct, grid, AIR_HU)]
     volumes = np.stack([copy_array(image) for image in images]).clip(0, 60_000)
     return Prepared(grid, volumes, image_traits(suv, images[0]))
 
@@ -79,5 +79,5 @@ def network_input(
         logarithms = [torch.log(values / tissue_suv + _COLDEST_RATIO) for values in (suv, mirrored)]
         channels = [suv / (10 * tissue_suv), *logarithms, height, depth, sideways.abs()]
     if settings.ct:
-        channels.append(((volumes[1] + _AIR_HU) / _SOFT_TISSUE_HU).clamp(-1, 1))
+        channels.append(((volumes[1] + AIR_HU) / _SOFT_TISSUE_HU).clamp(-1, 1))
     return torch.stack(channels)

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from gtvnode.errors import RefusedInput
 
 Box = tuple[slice, ...]  # in array order
+AIR_HU = -1000.0
 _MOST_VOXELS = 500_000_000
 
 

@@ -22,7 +22,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from gtvnode.engine.files import locked, replacing
-from gtvnode.engine.volumes import copy_array, read_image, same_grid, to_array, with_geometry
+from gtvnode.engine.volumes import AIR_HU, copy_array, read_image, same_grid, to_array, with_geometry
 from gtvnode.errors import RefusedInput
 
 FORMAT = 1
@@ -30,7 +30,6 @@ CACHE = "cache"
 ONE_CLASS = {"background": 0, "GTV": 1}
 PRIMARY_AND_NODES = {"background": 0, "GTVp": 1, "GTVn": 2}
 _FINGERPRINT_DIGITS = 16
-_AIR_HU = -1000.0
 
 
 class Split(StrEnum):
@@ -237,7 +236,7 @@ class Dataset:
 
             _write_image(case.suv_path, to_array(suv).astype(np.float32), suv)
             if case.ct_path and ct is not None:
-                on_pet = sitk.Resample(ct, suv, sitk.Transform(), sitk.sitkLinear, _AIR_HU, sitk.sitkFloat32)
+                on_pet = sitk.Resample(ct, suv, sitk.Transform(), sitk.sitkLinear, AIR_HU, sitk.sitkFloat32)
                 _write_image(case.ct_path, to_array(on_pet).round().astype(np.int16), suv)
             _write_json(self.folder / "cases" / f"{name}.json", record)
             _write_image(case.labels_path, numbers, suv)  # last: the mask is what makes it a case
