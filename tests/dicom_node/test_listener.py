@@ -5,11 +5,13 @@ import socket
 import struct
 import subprocess
 from contextlib import ExitStack, suppress
+from io import BytesIO
 
 import pytest
 from mutations import claim_huge_image, send_as_it_is
 from pydicom import dcmread, uid
 from pynetdicom import AE, build_context, evt
+from pynetdicom.dsutils import decode
 from pynetdicom.sop_class import StorageCommitmentPushModel, StudyRootQueryRetrieveInformationModelFind
 from rig import HOST, SLICES, dcmtk, wait_until
 from running_nodes import running_node
@@ -91,6 +93,22 @@ def test_a_peer_with_tiny_pdus_is_answered_in_tiny_pdus(node):
     assert association.send_c_echo().Status == 0
     association.release()
     assert len(sizes) > 1 and max(sizes) <= 32
+
+
+def test_each_response_names_its_own_request_and_has_the_right_length(node):
+    study, answers = node.study(), []
+    images = [dcmread(file) for file in (*study.pet[:4], *study.ct[:2])]
+    keep = (evt.EVT_DIMSE_RECV, lambda event: answers.append(event.message.encoded_command_set.getvalue()))
+    association = associate(node, images[0].SOPClassUID, images[-1].SOPClassUID, evt_handlers=[keep])
+    for number, (image, digits) in enumerate(zip(images, (1, 1, 2, 60, 1, 59), strict=True), 1):
+        image.SOPInstanceUID = "1.2." + str(number) * digits
+        association.send_c_store(image, msg_id=10_000 * number)
+        answer = decode(BytesIO(answers[-1]), True, True)
+        assert (answer.Status, answer.MessageIDBeingRespondedTo) == (0, 10_000 * number)
+        assert answer.AffectedSOPInstanceUID == image.SOPInstanceUID
+        assert answer.AffectedSOPClassUID == image.SOPClassUID
+        assert answer.CommandGroupLength == len(answers[-1]) - 12
+    association.release()
 
 
 def test_associations_over_the_limit_are_told_to_try_again(node):

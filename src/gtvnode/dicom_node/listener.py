@@ -136,6 +136,7 @@ class Visit:
         association.bind(evt.EVT_REQUESTED, self._on_request)
         tuning.send_without_delay(association, REQUEST_TIMEOUT_S)
         tuning.read_in_large_pieces(association)
+        tuning.reuse_store_responses(association)
         self._cleanup.enter_context(tuning.woken_by_traffic(association))
 
     def see_out(self) -> None:

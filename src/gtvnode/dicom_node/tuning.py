@@ -4,15 +4,19 @@ import select
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from queue import Empty
 from typing import Any
 
 from pynetdicom import _config
+from pynetdicom.dimse_messages import C_STORE_RSP
+from pynetdicom.dimse_primitives import C_STORE
 
 MAX_PDU_BYTES = 2**20
 MAX_COMMAND_BYTES = 2**14
 MAX_UNANSWERED = 8  # a peer may send only one request at a time
 _IDLE_S = 0.1  # how often an idle association looks at its timers
+_POLL_S = 0.001
 _ESTABLISHED = "Sta6"  # PS3.8 9.2
 
 # pynetdicom would otherwise format every PDU and query for a log that is never written.
@@ -84,6 +88,7 @@ def woken_by_traffic(association: Any) -> Iterator[None]:
             messages.put((None, None))  # a release is waiting for the other thread
         is_idle = dul.event_queue.empty() and dul.to_provider_queue.empty() and not dul.socket.ready
         may_wait = is_idle and dul.state_machine.current_state == _ESTABLISHED
+        dul._run_loop_delay = 0 if may_wait else _POLL_S  # its pause after a wait that brought nothing
         if may_wait and bell.fileno() in dict(watcher.poll(_IDLE_S * 1000)):
             bell.recv(4096)
         return bool(look_for_output())
@@ -94,14 +99,40 @@ def woken_by_traffic(association: Any) -> Iterator[None]:
             rope.send(b"!", socket.MSG_DONTWAIT)
 
     def next_message(block: bool = False) -> Any:
+        """Serves requests here while they keep coming: pynetdicom would sleep after each."""
         with suppress(Empty):
-            return messages.get(timeout=_IDLE_S)
+            while association.is_established and (queued := messages.get(timeout=_IDLE_S))[1]:
+                association._serve_request(queued[1], queued[0])
         return None, None
 
     dul._process_recv_primitive, dul.send_pdu = wait_then_look, send_and_ring
     association.dimse.get_msg = next_message
     with bell, rope:
         yield
+
+
+def reuse_store_responses(association: Any) -> None:
+    """pynetdicom builds each response from nothing and encodes it twice, which costs as much as the header."""
+    dimse, send = association.dimse, association.dimse.send_msg
+
+    @lru_cache(maxsize=16)
+    def message_for(sop_class_uid: str, instance_uid_length: int) -> C_STORE_RSP:
+        success, message = C_STORE(), C_STORE_RSP()
+        success.Status = success.MessageIDBeingRespondedTo = 0
+        success.AffectedSOPClassUID, success.AffectedSOPInstanceUID = sop_class_uid, "1" * instance_uid_length
+        message.primitive_to_message(success)
+        return message
+
+    def send_quickly(response: Any, context_id: int) -> None:
+        if not (isinstance(response, C_STORE) and response.Status == 0):
+            return send(response, context_id)
+        message = message_for(response.AffectedSOPClassUID, len(response.AffectedSOPInstanceUID))
+        message.command_set.MessageIDBeingRespondedTo = response.MessageIDBeingRespondedTo
+        message.command_set.AffectedSOPInstanceUID = response.AffectedSOPInstanceUID
+        for fragment in message.encode_msg(context_id, dimse.maximum_pdu_size):
+            association.dul.send_pdu(fragment)
+
+    dimse.send_msg = send_quickly
 
 
 def wait_for_end(association: Any) -> None:
