@@ -11,10 +11,9 @@ from PIL import Image
 from scipy import ndimage
 
 from gtvnode.dicom_files.report.pictures import CT_WINDOW_HU, Plane, fuse
-from gtvnode.engine.volumes import to_array
+from gtvnode.engine.volumes import AIR_HU, to_array
 
 MOST_PIXELS = 400  # along a side; a region that is larger in mm gets coarser pixels
-AIR_HU = -1000
 DOUBT_COLOUR = np.array([150, 120, 255])
 
 

@@ -232,7 +232,7 @@ def refusing_damage(path: Path) -> Iterator[None]:
 
 def open_dicom(path: Path, data: bytes | None = None) -> DicomFile:
     """Call this, and read the elements, inside `refusing_damage`."""
-    buffer = _map(path) if data is None else data
+    buffer = map_file(path) if data is None else data
     if buffer[PREAMBLE_BYTES - 4 : PREAMBLE_BYTES] != b"DICM":
         # Some planning systems export the bare data set, which opens with an early element of group 0008.
         if buffer[:2] != b"\x08\0" or buffer[2:4] > b"\x16\0" or buffer[3:4] != b"\0":
@@ -250,7 +250,7 @@ def open_dicom(path: Path, data: bytes | None = None) -> DicomFile:
     return DicomFile(buffer, at, meta.text("TransferSyntaxUID"), meta.text("MediaStorageSOPClassUID"))
 
 
-def _map(path: Path) -> Buffer:
+def map_file(path: Path) -> Buffer:
     """Only the pages that are looked at get read, so a header costs the same whatever follows it."""
     with path.open("rb", buffering=0) as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.read(1) else b""

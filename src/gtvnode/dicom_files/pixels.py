@@ -8,7 +8,7 @@ import SimpleITK as sitk
 from pydicom.uid import DeflatedExplicitVRLittleEndian
 
 from gtvnode.dicom_files.decoder import decode_frames
-from gtvnode.dicom_files.elements import open_dicom, refusing_damage
+from gtvnode.dicom_files.elements import map_file, open_dicom, refusing_damage
 from gtvnode.dicom_files.header import NATIVE_SYNTAXES, Header
 from gtvnode.dicom_files.series import Series
 from gtvnode.errors import RefusedInput
@@ -114,9 +114,8 @@ def _native_frames(header: Header) -> Iterator[np.ndarray]:
     frame_bytes = header.rows * header.columns * dtype.itemsize
     unused_bits = layout.bits_allocated - layout.bits_stored
     with refusing_damage(header.path):
-        file = open_dicom(header.path)
         deflated = header.transfer_syntax_uid == DeflatedExplicitVRLittleEndian
-        buffer = file.elements().buffer if deflated else file.buffer
+        buffer = open_dicom(header.path).elements().buffer if deflated else map_file(header.path)
     for frame in header.frames:
         start = layout.offset + frame.index * frame_bytes
         if start + frame_bytes > len(buffer):

@@ -112,7 +112,7 @@ def woken_by_traffic(association: Any) -> Iterator[None]:
 
 
 def reuse_store_responses(association: Any) -> None:
-    """pynetdicom builds each response from nothing and encodes it twice, which costs as much as the header."""
+    """pynetdicom builds each response anew and encodes it twice, which takes as long as parsing the image."""
     dimse, send = association.dimse, association.dimse.send_msg
 
     @lru_cache(maxsize=16)
@@ -126,7 +126,7 @@ def reuse_store_responses(association: Any) -> None:
     def send_quickly(response: Any, context_id: int) -> None:
         if not (isinstance(response, C_STORE) and response.Status == 0):
             return send(response, context_id)
-        message = message_for(response.AffectedSOPClassUID, len(response.AffectedSOPInstanceUID))
+        message = message_for(response.AffectedSOPClassUID, len(str(response.AffectedSOPInstanceUID)))
         message.command_set.MessageIDBeingRespondedTo = response.MessageIDBeingRespondedTo
         message.command_set.AffectedSOPInstanceUID = response.AffectedSOPInstanceUID
         for fragment in message.encode_msg(context_id, dimse.maximum_pdu_size):
