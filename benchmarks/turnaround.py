@@ -20,6 +20,7 @@ import tempfile
 import time
 from collections import defaultdict
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -31,6 +32,7 @@ SCANS = Path.home() / ".cache" / "gtvnode" / "scans"
 REAL = ("chum-017", "chus-005")
 SENDERS = {"no Nagle": False, "Nagle": True}
 NODE, STOCK, STOCK_NETWORK, FLOOR = "gtvnode", "baseline, no network", "baseline", "floor"
+ONCE_ABOVE_S = 10  # a floor or a baseline with its network that takes longer is timed only once
 OBJECTS = ("rtstruct", "seg", "sr")
 
 
@@ -112,11 +114,14 @@ def compare(arena, study, files, repeats):
     stage_rows = []
     for sender, nagle in SENDERS.items():
         arena.stages_s.clear()
-        rounds = [{name: arena.race(name, files, nagle) for name in arena.contenders} for _ in range(repeats)]
-        seconds = {name: statistics.median(one[name][0] for one in rounds) for name in arena.contenders}
+        races = defaultdict(list)
+        for _, name in product(range(repeats), arena.contenders):
+            if name in (NODE, STOCK) or not races[name] or races[name][0][0] < ONCE_ABOVE_S:
+                races[name].append(arena.race(name, files, nagle))
+        seconds = {name: statistics.median(taken_s for taken_s, _ in own) for name, own in races.items()}
         own_s = seconds.pop(NODE)
         others = (f"{taken_s:.2f} s ({taken_s / own_s:.2f}×)" for taken_s in seconds.values())
-        peaks = (f"{max(one[name][1] for one in rounds):.0f}" for name in arena.contenders if name != FLOOR)
+        peaks = (f"{max(peak for _, peak in own):.0f}" for name, own in races.items() if name != FLOOR)
         print(
             row(f"{study} ({len(files)})", sender, f"{own_s:.2f} s", *others, " / ".join(peaks)), flush=True
         )
