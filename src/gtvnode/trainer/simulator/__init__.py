@@ -12,7 +12,7 @@ from gtvnode.trainer.simulator.posture import Posture
 from gtvnode.trainer.simulator.scanners import TRAINING_SCANNERS, Scanner, acquire, draw_coverage
 from gtvnode.trainer.simulator.shapes import Role, Shape
 
-DEMO_SEED = 9  # a primary and two nodes, and a hot thyroid to leave out
+DEMO_SEED = 4337  # a primary and two nodes, and a hot thyroid to leave out
 _FIELD_MM = ((-215, -175), (215, 175))  # x and y
 _CT_PIXEL_MM = 1.6
 _CT_NOISE_HU = 9
@@ -30,8 +30,14 @@ class SimulatedCase:
 
 def _patient(rng: np.random.Generator, build: body.Build) -> list[Shape]:
     disease = list(tumours.disease(rng))
+    swelling = rng.uniform(0, 0.8)  # the neck swells broadly around a large mass
     bulges = [
-        replace(mass, radii_mm=np.add(mass.radii_mm, 7), role=Role.OUTLINE, roughness=0)
+        replace(
+            mass,
+            radii_mm=np.multiply(mass.radii_mm, 1 + swelling * (mass.role is Role.NODE)) + 7,
+            role=Role.OUTLINE,
+            roughness=0,
+        )
         for mass in disease
         if mass.role in LABELS
     ]

@@ -30,15 +30,15 @@ class Build:
 
     @classmethod
     def draw(cls, rng: np.random.Generator) -> "Build":
-        girth = around(rng, 1.03, 0.13, 0.82, 1.4)
-        muscle = around(rng, 0.75, 0.2)
+        girth = around(rng, 1.06, 0.14, 0.82, 1.45)
+        muscle = around(rng, 0.83, 0.22)
         return cls(
             girth=girth,
             fat_mm=float(np.clip(9 + 28 * (girth - 1) + rng.normal(0, 2), 4, 24)),
             muscle_suv=muscle,
             fat_suv=muscle * rng.uniform(0.35, 0.8),
             skin_suv=muscle * rng.uniform(0.6, 2.0),
-            blood_suv=muscle * rng.uniform(1.6, 2.8),
+            blood_suv=max(around(rng, 1.7, 0.2), 1.25 * muscle),
             shoulder_lift_mm=rng.uniform(-15, 28) + 60 * (girth - 1),
             arms_up=rng.random() < 0.25,
         )

@@ -75,7 +75,9 @@ def deep_tissue(rng: np.random.Generator, build: Build) -> Iterator[Shape]:
     muscle, blood = build.muscle_suv, build.blood_suv
     yield Shape((0, -32, -45), (44, 36, 90), muscle * rng.uniform(1.1, 1.9), mottle=0.18)
     yield Shape((0, -72, -22), (36, 34, 26), muscle * rng.uniform(1.3, 2.8), mottle=0.2)  # gums
-    yield Shape((0, -70, -30), (21, 27, 16), around(rng, 1.5, 0.5, high=7), 30, mottle=0.18)  # tongue
+    tongue = np.array((21, 28, 19)) * rng.uniform(0.9, 1.15, 3)
+    yield Shape((0, -69, -31), tongue + 3.5, around(rng, 2.3, 0.35), mottle=0.3)  # its mucosa
+    yield Shape((0, -70, -33), tongue, around(rng, 1.3, 0.5, high=7), 30, mottle=0.18)
     if rng.random() < 0.15:  # the tongue's tip or root, after talking
         yield Shape((0, rng.uniform(-92, -78), rng.uniform(-46, -24)), (10, 9, 8), around(rng, 4.5, 0.35))
     cord = around(rng, 2.0, 0.25)
@@ -87,7 +89,7 @@ def deep_tissue(rng: np.random.Generator, build: Build) -> Iterator[Shape]:
 
 
 def glands(rng: np.random.Generator, build: Build) -> Iterator[Shape]:
-    level = (build.muscle_suv / 0.75) ** 0.5
+    level = (build.muscle_suv / 0.83) ** 0.5
     lymphoid = around(rng, 1, 0.2)  # Waldeyer's ring flares as a whole
     for name, (centre, radii, median, spread, asymmetry) in _PAIRED_ORGANS.items():
         flare = lymphoid if name.endswith(("tonsil", "adenoid")) else 1

@@ -8,6 +8,7 @@ from scipy.spatial.transform import Rotation
 from gtvnode.trainer.simulator.shapes import Shape, turned
 
 _NECK_PIVOT_MM = np.array([0.0, -10.0, -45.0])
+_THROAT_MM, _THROAT_REACH_MM = np.array([0.0, -42.0, -80.0]), np.array([70.0, 45.0, 65.0])
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Posture:
     head_turn_deg: np.ndarray  # chin down, tilt, look aside
     stoop: float  # how far the spine runs backwards per mm down the neck
     lie: np.ndarray  # rotation of the whole body on the couch
+    throat_shift_mm: np.ndarray  # of the soft tissue in front of the spine
+    throat_widening: float
 
     @classmethod
     def draw(cls, rng: np.random.Generator) -> "Posture":
@@ -26,11 +29,15 @@ class Posture:
             head_turn_deg=np.clip(rng.normal((0, 0, 0), (11, 3, 4.5)), -26, 26),
             stoop=rng.uniform(0.0, 0.42),
             lie=turned(*rng.normal(0, (2, 1.5, 1.5))),
+            throat_shift_mm=np.clip(rng.normal((0, 2, 0), (2, 5, 7)), -13, 13),
+            throat_widening=rng.uniform(-0.12, 0.18),
         )
 
     def place(self, points_mm: np.ndarray) -> np.ndarray:
         """Where points of the average adult, (n, 3), lie in this patient."""
-        _, y, z = points_mm.T
+        x, y, z = points_mm.T
+        in_throat = np.exp(-np.sum(((points_mm - _THROAT_MM) / _THROAT_REACH_MM) ** 2, axis=1))[:, None]
+        points_mm = points_mm + in_throat * (self.throat_shift_mm + np.outer(x, (self.throat_widening, 0, 0)))
         # The jaw hangs below the top of the neck but moves with the skull.
         jaw = 0.8 * np.maximum(-45 - y, 0) * np.clip((z + 120) / 40, 0, 1)
         follows_head = np.clip((z + jaw + 140) / 115, 0, 1)

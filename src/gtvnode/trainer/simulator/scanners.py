@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, uniform_filter
 
 _FWHM_PER_SIGMA = 2.355
+_PATCH_MM, _HALO_MM = 6.0, 14.0
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,14 @@ def acquire(rng: np.random.Generator, scanner: Scanner, uptake: np.ndarray, body
     def blur(volume: np.ndarray, scale: object = 1.0) -> np.ndarray:
         return gaussian_filter(volume, sigma * scale, mode="nearest", truncate=3)
 
-    image = blur(uptake)
+    # Real tissue is patchier than any list of organs.
+    patches = gaussian_filter(rng.standard_normal(uptake.shape, np.float32), _PATCH_MM / spacing, truncate=2)
+    image = blur(uptake * np.exp(patches * np.float32(rng.uniform(0.02, 0.16) / patches.std())))
     if scanner.overshoot:
         image += scanner.overshoot * (image - blur(image, 1.3))
+    # Scatter that is left uncorrected puts a halo around hot masses and fills in cold ones.
+    halo = uniform_filter(image, 2 * (_HALO_MM // spacing).astype(int) + 1, mode="nearest")
+    image += np.float32(rng.uniform(0, 0.12)) * (halo - image)
     image = np.maximum(image, 0) + np.float32(rng.uniform(0.002, 0.03))  # scatter left in the air
 
     # Thick slices of body absorb more, and the ends of the scan see fewer counts.

@@ -8,6 +8,7 @@ import numpy as np
 from gtvnode.trainer.simulator.shapes import Role, Shape, around, turned
 
 _FAINTEST_SUV = 3.8
+_FAINT_SHARE, _FAINT_SUV = 0.1, (4, 6.5)
 
 # Each: the share of patients, the centre on the left side, its scatter, and the median radius.
 _PRIMARY_SITES = {
@@ -44,9 +45,15 @@ def _pick(rng: np.random.Generator, table: dict) -> tuple:
     return rows[rng.choice(len(rows), p=[row[0] for row in rows])][1:]
 
 
+def _direction(rng: np.random.Generator, bias: tuple[float, float, float] = (1, 1, 1)) -> np.ndarray:
+    direction = rng.normal(0, bias)
+    return direction / np.linalg.norm(direction)
+
+
 def node_position(rng: np.random.Generator, side: int) -> np.ndarray:
     start, end = _pick(rng, _NODE_LEVELS)
-    return (start + rng.random() * np.subtract(end, start) + rng.normal(0, 3, 3)) * (side, 1, 1)
+    stray_mm = (7, 10, 10) if rng.random() < 0.2 else (3, 4, 4)
+    return (start + rng.random() * np.subtract(end, start) + rng.normal(0, stray_mm)) * (side, 1, 1)
 
 
 def _mass(rng: np.random.Generator, centre: np.ndarray, radius: float, suv: float, role: Role) -> Shape:
@@ -69,8 +76,7 @@ def _mass(rng: np.random.Generator, centre: np.ndarray, radius: float, suv: floa
 def _necrosis(rng: np.random.Generator, mass: Shape, share: float, suv: float) -> Shape:
     """A dead core that fills `share` of the radius, pushed to one side so the living rim is uneven."""
     radii = np.asarray(mass.radii_mm)
-    direction = rng.normal(size=3)
-    push = direction / np.linalg.norm(direction) * radii * (1 - share) * rng.uniform(0, 1.1)
+    push = _direction(rng) * radii * (1 - share) * rng.uniform(0, 1.1)
     centre = np.asarray(mass.centre_mm) + mass.axes @ push
     return Shape(centre, radii * share, suv, 18, Role.NECROSIS, mass.axes, roughness=0.05)
 
@@ -88,34 +94,53 @@ def _primary(rng: np.random.Generator, side: int, suv: float) -> Iterator[Shape]
         yield _necrosis(rng, mass, rng.uniform(0.35, 0.6), suv * rng.uniform(0.1, 0.4))
 
 
+def _cyst(rng: np.random.Generator, mass: Shape, radius: float) -> Iterator[Shape]:
+    """Cold fluid in a faint wall, with solid tumour on part of it."""
+    cyst = replace(mass, suv=around(rng, 1.7, 0.3), rim_share=1, roughness=0.05)
+    yield cyst
+    yield _necrosis(rng, cyst, 1 - rng.uniform(1, 3) / radius, rng.uniform(0.1, 0.7))
+    for _ in range(rng.integers(1, 3)):
+        solid = mass.centre_mm + _direction(rng) * radius * 0.85
+        yield _mass(rng, solid, radius * rng.uniform(0.4, 0.7), around(rng, mass.suv, 0.2), Role.NODE)
+
+
+def _satellites(rng: np.random.Generator, centre: np.ndarray, radius: float, suv: float) -> Iterator[Shape]:
+    """Disease creeps along the chain, so smaller and often fainter nodes are matted to a large one."""
+    for _ in range(rng.poisson(radius / 15)):
+        size = around(rng, 6.5, 0.3, 4, radius)
+        place = centre + _direction(rng, (0.5, 0.8, 1.2)) * (radius + size) * rng.uniform(0.85, 1.35)
+        place[0] = np.copysign(max(abs(place[0]), 22), centre[0])  # clear of the spine and the airway
+        yield _mass(rng, place, size, around(rng, 0.55 * suv, 0.5), Role.NODE)
+
+
 def _node(rng: np.random.Generator, side: int, suv: float, median_radius: float) -> Iterator[Shape]:
-    radius = around(rng, median_radius, 0.42, 4, 27)
-    # A large node grows outwards: the spine and the airway are in the way.
-    centre = node_position(rng, side) + np.array((side * 0.6 * max(radius - 8, 0), 0, 0))
+    radius = around(rng, median_radius, 0.42, 4, 29)
+    # A large node grows outwards and backwards: the spine, the airway and the jaw are in the way.
+    growth = max(radius - 8, 0) * np.array((side * rng.uniform(0.4, 1), rng.uniform(-0.2, 1.3), 0))
+    centre = node_position(rng, side) + growth
     mass = _mass(rng, centre, radius, suv, Role.NODE)
-    if radius > 11 and rng.random() < radius / 70:
-        # A cyst: cold fluid in a faint wall, with solid tumour on part of it.
-        cyst = replace(mass, suv=around(rng, 1.9, 0.3), rim_share=1, roughness=0.03)
-        yield cyst
-        yield _necrosis(rng, cyst, 1 - rng.uniform(2, 3.5) / radius, rng.uniform(0.05, 0.45))
-        direction = rng.normal(size=3)
-        solid = centre + direction / np.linalg.norm(direction) * radius * 0.85
-        yield _mass(rng, solid, radius * rng.uniform(0.4, 0.7), suv, Role.NODE)
-        return
-    yield mass
-    if radius > 9.5 and rng.random() < 0.35:
-        yield _necrosis(rng, mass, rng.uniform(0.4, 0.75), suv * rng.uniform(0.05, 0.4))
+    if radius > 11 and rng.random() < radius / 48:
+        yield from _cyst(rng, mass, radius)
+    else:
+        yield mass
+        if radius > 9.5 and rng.random() < 0.35:
+            yield _necrosis(rng, mass, rng.uniform(0.4, 0.75), suv * rng.uniform(0.05, 0.4))
+    if radius > 8:
+        yield from _satellites(rng, centre, radius, suv)
 
 
 def disease(rng: np.random.Generator) -> Iterator[Shape]:
     if rng.random() < 0.12:
         return
     side = int(rng.choice((-1, 1)))
-    suv = around(rng, 12, 0.5, 4, 34)
+    suv = rng.uniform(*_FAINT_SUV) if rng.random() < _FAINT_SHARE else around(rng, 12.5, 0.5, 4, 34)
     unknown_primary = rng.random() < 0.08
     if not unknown_primary:
         yield from _primary(rng, side, suv)
-    if unknown_primary or rng.random() < 0.75:
-        for index in range(min(rng.geometric(0.28), 12)):
-            node_side = side if index == 0 or rng.random() < 0.68 else -side
-            yield from _node(rng, node_side, around(rng, 0.8 * suv, 0.35, high=30), 7.5 if index else 11)
+    advanced = rng.random() < 0.12  # both sides are full, so symmetry proves nothing
+    if unknown_primary or advanced or rng.random() < 0.68:
+        far_side_share = 0.5 if advanced else rng.choice((0.1, 0.4))
+        for index in range(rng.integers(5, 11) if advanced else min(rng.geometric(0.33), 10)):
+            node_side = -side if index and rng.random() < far_side_share else side
+            median_radius = 12 if index < (3 if advanced else 1) else 7.5
+            yield from _node(rng, node_side, around(rng, 0.8 * suv, 0.4, high=30), median_radius)
