@@ -18,14 +18,18 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 # Rebuilds the shipped weights. After an interruption, the finished parts are kept and training resumes.
-weights: build/simulated
-	$(BIN)/gtvnode train $< --out build/default --steps 12500
+weights: build/locator.safetensors build/simulated
+	cp $< $(WEIGHTS)/
+	$(BIN)/gtvnode train build/simulated --out build/default --steps 22000
 	cp $(addprefix build/default/,model.json weights.safetensors seen.txt) $(WEIGHTS)/default/
+
+build/locator.safetensors: | $(INSTALLED)
+	mkdir -p build
+	$(BIN)/gtvnode train-locator $@ --steps 5000
 
 build/simulated: | $(INSTALLED)
 	rm -rf $@.part
-	$(BIN)/gtvnode train-locator $(WEIGHTS)/locator.safetensors
-	$(BIN)/gtvnode dataset simulate $@.part --cases 1400 --seed 1 --split train
+	$(BIN)/gtvnode dataset simulate $@.part --cases 2000 --seed 1 --split train
 	$(BIN)/gtvnode dataset simulate $@.part --cases 60 --seed 1 --split validation
 	mv $@.part $@
 

@@ -25,7 +25,7 @@ from gtvnode.trainer.nnunet_import import import_nnunet
 from gtvnode.trainer.simulator import simulate_case
 from gtvnode.trainer.simulator.scanners import UNSEEN_SCANNERS
 
-CASES, ROUNDS = 20, 3
+CASES, ROUNDS = 100, 3
 
 
 def timed(work):

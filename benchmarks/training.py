@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from monai import data, losses, transforms
-from monai.networks.nets import DynUNet
 
+from gtvnode.engine.ensemble import build_network
 from gtvnode.engine.precision import Precision
 from gtvnode.storage.datasets import Dataset, Split
 from gtvnode.trainer.planning import Request, plan
@@ -63,9 +63,7 @@ def plain_monai_step_s(planned):
             *(transforms.RandFlipd(KEYS, 0.5, axis) for axis in varied.flip_axes),
         ]
     )
-    filters = [round(count * recipe.width) for count in (32, 64, 128, 256)]
-    norm = (recipe.unet_norm, {"affine": True})
-    network = DynUNet(3, channels, len(planned.classes), [3] * 4, [1, 2, 2, 2], [2] * 3, filters, None, norm)
+    network = build_network(planned.architecture, len(planned.classes))
     device = Precision.fastest().device
     optimiser = torch.optim.AdamW(network.to(device).parameters())
     loss = losses.DiceCELoss(to_onehot_y=True, softmax=True)

@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 import SimpleITK as sitk
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gtvnode.dicom_files.selection import open_study
 from gtvnode.dicom_files.suv import read_suv
 from gtvnode.engine.flags import FlagCode
-from gtvnode.engine.locator import Locator
+from gtvnode.engine.locator import BRAIN, Locator
 from gtvnode.engine.precision import Precision
 from gtvnode.engine.volumes import upright_grid
 from gtvnode.errors import RefusedInput
@@ -52,6 +53,15 @@ def test_a_real_scan_is_flagged_or_refused_once_the_cut_reaches_the_neck(locator
     for slices in (45, 70, 120, 200):
         with pytest.raises(RefusedInput, match="head and neck"):
             locator.locate(suv[:, :, :-slices])
+
+
+def test_a_scan_without_the_brain_is_flagged_even_if_it_seems_to_reach_high_enough(locator, monkeypatch):
+    suv, outputs = scan(1, -250, 60).suv, locator.outputs
+    assert not locator.locate(suv).flags
+    monkeypatch.setattr(
+        locator, "outputs", lambda *images: outputs(*images).index_fill(0, torch.tensor(BRAIN), -9)
+    )
+    assert [flag.code for flag in locator.locate(suv).flags] == [FlagCode.REGION_UNCERTAIN]
 
 
 def test_the_order_of_the_axes_does_not_move_the_anchor(locator):

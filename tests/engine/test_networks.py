@@ -32,8 +32,9 @@ def test_dense_vnet_feeds_each_unit_everything_before_it():
     assert inputs == [list(range(24, 44, 4)), list(range(24, 104, 8)), list(range(24, 184, 16))]
 
 
-def test_folding_batch_norm_changes_no_output():
-    network, image = NETWORKS["nnunet"](1, 2, width=0.25, norm="batch"), torch.randn(2, 1, 16, 16, 16)
+@pytest.mark.parametrize(("name", "options"), [("nnunet", {"norm": "batch"}), ("slim", {})])
+def test_folding_batch_norm_changes_no_output(name, options):
+    network, image = NETWORKS[name](1, 2, width=0.25, **options), torch.randn(2, 1, 16, 16, 16)
     network(3 * image + 1)
     expected = network.eval()(image)
     folded = for_inference(network, PLAIN)

@@ -50,7 +50,7 @@ def test_a_primary_is_parted_from_the_node_it_touches_and_comes_first():
 
 def test_strong_uptake_that_joins_a_lesion_needs_less_certainty_than_faint_uptake():
     tumour = np.maximum(ball(0, 10), 0.3 * ball(12, 10))
-    for suv, expected in ((10, tumour > 0), (4, tumour == 1)):
+    for suv, expected in ((10, tumour > 0), (3, tumour == 1)):
         (lesion,), _ = split(scene(tumour, suv * (tumour > 0)))
         assert lesion.inside.sum() == expected.sum()
 
@@ -58,6 +58,25 @@ def test_strong_uptake_that_joins_a_lesion_needs_less_certainty_than_faint_uptak
 def test_a_doubtful_focus_is_a_candidate_and_no_lesion():
     lesions, candidates = split(scene(ball(0, 10) + 0.3 * ball(40, 8) + 0.05 * ball(-40, 8)))
     assert [focus.confidence for focus in (*lesions, *candidates)] == pytest.approx([1, 0.3])
+
+
+def test_in_the_neck_a_focus_without_uptake_is_only_a_candidate_however_sure_the_model_is():
+    fat, node = ball(-30, 15), ball(30, 10)
+    elsewhere = scene(fat + node, 5 * node - 0.5 * fat)
+    neck = replace(elsewhere, location=Location(np.zeros(3), with_geometry(0 * fat, GRID), ()))
+    (lesion,), (candidate,) = split(neck)
+    assert (lesion.inside.sum(), candidate.inside.sum()) == (node.sum(), fat.sum())
+    assert len(split(elsewhere)[0]) == 2
+
+
+def test_a_case_is_flagged_when_much_probability_lies_outside_a_sure_outline():
+    def codes(tumour):
+        found, outlined = scene(tumour, 10 * ball(0, 10)), ball(0, 10) > 0
+        lesions = describe_lesions(found.suv, with_geometry(outlined.astype(np.uint8), GRID))
+        return [flag.code for flag in doubts.case_flags(found, outlined, lesions, [], {})]
+
+    assert codes(ball(0, 10)) == []
+    assert codes(np.maximum(ball(0, 10), 0.3 * ball(0, 16))) == [FlagCode.LOW_CONFIDENCE]
 
 
 def test_a_hot_focus_that_the_model_dismisses_is_still_a_candidate_but_the_brain_is_not():
@@ -85,8 +104,11 @@ def test_each_doubt_raises_its_own_flag_and_a_clear_lesion_none():
     )
     brain = Location(np.zeros(3), with_geometry((Z > 10).astype(np.float32), GRID), ())
     scenes = {
-        FlagCode.LOW_CONFIDENCE: scene(0.85 * clear),
+        FlagCode.LOW_CONFIDENCE: scene(0.8 * clear),
         FlagCode.LOW_UPTAKE: scene(clear, 2.5 * clear),
+        FlagCode.COLD_PART: replace(
+            scene(ball(0, 20), 10 * ball(6, 8) - 0.5 * ball(0, 20)), traits={"tissue_suv": 1.0}
+        ),
         FlagCode.HOT_BACKGROUND: scene(clear, 2 * clear + 8 * ball(0, 40)),
         FlagCode.IRREGULAR_SHAPE: scene(star.astype(np.float32)),
         FlagCode.DISAGREEMENT: replace(scene(clear), dissent=0.5 * clear),
@@ -99,7 +121,9 @@ def test_each_doubt_raises_its_own_flag_and_a_clear_lesion_none():
 
 def test_a_scan_unlike_the_training_data_is_flagged():
     found = replace(scene(ball(0, 0)), traits={"tissue_suv": 4.0, "voxel_mm": 3.0})
-    flags = list(doubts.case_flags(found, [], [], {"tissue_suv": (0.5, 1.5), "voxel_mm": (2, 5)}))
+    flags = list(
+        doubts.case_flags(found, found.tumour > 0, [], [], {"tissue_suv": (0.5, 1.5), "voxel_mm": (2, 5)})
+    )
     assert [flag.code for flag in flags] == ["unfamiliar_input", "no_lesion"] and "tissue SUV is 4" in flags[
         0
     ].message

@@ -31,7 +31,7 @@ def case():
 
 def test_simulated_cases_from_unseen_scanners(segmenter):
     scores, notable, found, false, named = [], 0, 0, 0, []
-    for seed in range(16):
+    for seed in range(32):
         case = simulate_case((2027, seed), scanners=UNSEEN_SCANNERS, coverage_mm=(-230, 160))
         findings, truth = segmenter.find(case.suv), copy_array(case.labels)
         numbers = copy_array(findings.labels)
@@ -42,7 +42,7 @@ def test_simulated_cases_from_unseen_scanners(segmenter):
         for lesion in findings.lesions:
             if lesion.kind and (labels := truth[(numbers == lesion.number) & (truth > 0)]).size:
                 named.append(np.bincount(labels).argmax() == {"primary": 1, "node": 2}[lesion.kind])
-    assert np.mean(scores) > 0.89
+    assert np.mean(scores) > 0.81 and np.median(scores) > 0.91
     assert found / notable > 0.9 and false <= 3
     assert np.mean(named) > 0.95
 

@@ -53,6 +53,23 @@ def test_doubt_between_primary_and_node_costs_only_the_kind_term():
     assert with_kinds == pytest.approx(CROSS_ENTROPY - 0.1 * log(0.75) / 2)
 
 
+def test_detection_weighs_a_small_node_above_as_many_voxels_of_a_bulky_mass():
+    labels = torch.zeros(1, 1, 31, 30, 30, dtype=torch.long)
+    labels[..., :14, :14, :14] = labels[..., 24:26, 24:26, 24:26] = 1
+
+    def cost_of_missing(box):
+        tumour = 40.0 * labels - 20
+        tumour[..., box, box, box] = 0
+        logits = torch.cat([torch.zeros_like(tumour), tumour], 1)
+        return (
+            training_loss("ce", logits, labels, False, True) - training_loss("ce", logits, labels, False)
+        ).item()
+
+    # Tumour fills 8 of the 1000 voxels around the node, and all of those around the mass's core.
+    assert cost_of_missing(slice(24, 26)) == pytest.approx(8 * log(2) / 600 / (1 + 0.008 / 0.04), rel=1e-3)
+    assert cost_of_missing(slice(6, 8)) == pytest.approx(8 * log(2) / 600 / (1 + 1 / 0.04), rel=1e-3)
+
+
 def test_the_command_line_offers_exactly_what_the_tables_hold():
     for choices, table in ((command.Loss, LOSSES), (command.Network, NETWORKS), (command.Recipe, RECIPES)):
         assert get_args(choices) == tuple(table)

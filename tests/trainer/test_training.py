@@ -47,7 +47,13 @@ def dice_on_a_new_case(model):
 
 @pytest.mark.parametrize("network", NETWORKS)
 def test_each_network_learns(dataset, tmp_path, network):
-    card = run(dataset, tmp_path, network=network, steps=140, ct=network == "nnunet")
+    card = run(
+        dataset,
+        tmp_path,
+        network=network,
+        steps=240 if network == "densevnet" else 140,
+        ct=network == "nnunet",
+    )
     assert dice_on_a_new_case(tmp_path) > 0.7
     assert card.training_data == "7 simulated scans, no patients"
     curves = EventAccumulator(str(tmp_path / "fold_0" / "tensorboard")).Reload()

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 # Spelt out here so that `--help` lists them without importing torch. A test holds them to the tables.
-Network = Literal["resnet", "densevnet", "nnunet"]
+Network = Literal["resnet", "densevnet", "nnunet", "slim"]
 Loss = Literal["dice", "dice_ns", "dice_ce", "ce", "gdice", "sens_spec", "tversky", "wasserstein"]
 Recipe = Literal["head_neck", "anywhere", "paper"]
 Protocols = Annotated[Literal["automatic", "cropped", "both"], typer.Option("--protocol")]
@@ -40,7 +40,7 @@ DEFAULT_STEPS = 4000
 def train(
     dataset: DatasetFolder,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the model goes. The same command resumes.")],
-    network: Annotated[Network | None, typer.Option(show_default="nnunet")] = None,
+    network: Annotated[Network | None, typer.Option(show_default="the recipe's")] = None,
     loss: Loss = "dice_ce",
     steps: Steps = DEFAULT_STEPS,
     start_from: Annotated[
@@ -129,7 +129,7 @@ def sweep(
     hours: Annotated[float, typer.Option(min=0.1, help="Each job's time limit.")] = 12,
     as_json: AsJson = False,
 ) -> None:
-    """Train and compare every network with every loss."""
+    """Train and compare the paper's networks with every loss."""
     from gtvnode.cli.progress import Bars
     from gtvnode.storage.datasets import Dataset
     from gtvnode.trainer import sweep as study

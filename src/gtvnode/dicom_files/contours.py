@@ -16,7 +16,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 
 from gtvnode.dicom_files.series import SAME_POSITION_MM, Series
-from gtvnode.engine.volumes import Box, points_mm, voxel_ml
+from gtvnode.engine.volumes import Box, points_mm, steps_mm, voxel_ml
 
 SAMPLES_PER_VOXEL = 4
 MAX_SAMPLES = 4_000_000  # a larger region is sampled more coarsely, down to once a voxel
@@ -161,7 +161,7 @@ def _field(
     mask = island.astype(np.float32)
     # A trace of a wide blur domes flat faces, which would otherwise pass the level all at once.
     mask *= 0.9 + 0.1 * ndimage.gaussian_filter(mask, 1.5, mode="constant")
-    to_index = np.linalg.inv(np.reshape(like.GetDirection(), (3, 3)) * like.GetSpacing())[::-1]
+    to_index = np.linalg.inv(steps_mm(like))[::-1]
     along, downward, through = (to_index @ axis for axis in axes)
     across, down, depths = samples_mm
     flat = along[:, None, None] * across + downward[:, None, None] * down[:, None]

@@ -9,7 +9,7 @@ import SimpleITK as sitk
 from gtvnode.dicom_files.outlines import Outline, OutlineSet
 from gtvnode.dicom_files.series import Series
 from gtvnode.engine.flags import Flag, FlagCode
-from gtvnode.engine.volumes import Box, box_around, points_mm
+from gtvnode.engine.volumes import Box, box_around, points_mm, steps_mm
 
 SAME_PLANE_MM = 0.1
 MAX_STEP_MM = 10  # planes further apart than this are not neighbouring slices
@@ -64,7 +64,7 @@ def rasterise(
 
 
 def leaves(like: sitk.Image, points: np.ndarray) -> bool:
-    axes = np.reshape(like.GetDirection(), (3, 3)) * like.GetSpacing()
+    axes = steps_mm(like)
     indices = np.linalg.solve(axes, (points - like.GetOrigin()).T).T
     return bool(np.any(indices < -1) or np.any(indices > like.GetSize()))
 

@@ -13,15 +13,17 @@ from gtvnode.engine.tissue import TRAIT_NAMES
 from gtvnode.engine.volumes import array_spacing_mm, crop, grow_box, resample_like, to_array, voxel_ml
 
 _LOW_SUV = 4.0
-_LOW_CONFIDENCE = 0.9
+_MOST_COLD_ML = 20
+_LOW_CONFIDENCE = 0.85
 _SHELL_MM = (6.0, 12.0)  # past the lesion's own blur
 _HOT_BACKGROUND_SHARE = 0.6
 _LEAST_SPHERICITY = 0.55
 _MOST_DISSENT = 0.15
-_BRAIN_EDGE = 0.3  # the locator's probability, a few mm outside the brain
+_BRAIN_EDGE = 0.6  # the locator's probability
 _LEAST_BRAIN_ML, _BRAIN_SUV = 200, (1.5, 25)
-_NOTABLE_SHARE = 0.2  # of the whole GTV's volume
-_NOTABLE_CANDIDATE = 0.4
+_NOTABLE_SHARE = 0.5  # of the whole GTV's volume
+_NOTABLE_CANDIDATE, _NOTABLY_HOTTER = 0.5, 2.0
+_LEAST_EXPECTED_DICE, _NEGLIGIBLE = 0.8, 0.05
 _TRAIT_MARGIN = 1.25
 
 
@@ -40,6 +42,11 @@ def lesion_flags(found: Probabilities, focus: Focus, lesion: Lesion, outlined: n
         )
     if suv_max < _LOW_SUV:
         yield Flag(FlagCode.LOW_UPTAKE, f"Uptake is low (SUVmax {suv_max:.1f}), so the edge is uncertain.")
+    cold = to_array(found.suv)[focus.box][focus.inside] < found.traits.get("tissue_suv", 0)
+    if (cold_ml := cold.sum() * voxel_ml(found.suv)) > _MOST_COLD_ML:
+        yield Flag(
+            FlagCode.COLD_PART, f"{cold_ml:.0f} ml of it shows no uptake, so the edge there is a guess."
+        )
     clear = ndimage.distance_transform_edt(~outlined[box], spacing) > _SHELL_MM[0]
     shell = to_array(found.suv)[box][clear & (distance_mm <= _SHELL_MM[1])]
     if shell.size and (background := np.percentile(shell, 90)) > _HOT_BACKGROUND_SHARE * suv_max:
@@ -73,8 +80,15 @@ def _brain_flags(found: Probabilities, brain: sitk.Image) -> Iterator[Flag]:
             yield Flag(FlagCode.SUV_IMPLAUSIBLE, f"SUV may be wrong: the brain's is {suv:.1f}; {advice}.")
 
 
+def _expected_dice(found: Probabilities, outlined: np.ndarray) -> float:
+    """Against the true tumour, if the model's probabilities are right."""
+    tumour = found.tumour
+    return float(2 * tumour[outlined].sum() / (outlined.sum() + tumour[tumour > _NEGLIGIBLE].sum()))
+
+
 def case_flags(
     found: Probabilities,
+    outlined: np.ndarray,
     lesions: Sequence[Lesion],
     candidates: Sequence[Candidate],
     familiar: dict[str, tuple[float, float]],
@@ -91,16 +105,23 @@ def case_flags(
     if not lesions:
         yield NO_LESION
     hottest = max((lesion.features["suv_max"] for lesion in lesions), default=0)
-    if any(one.confidence >= _NOTABLE_CANDIDATE or one.suv_max > hottest for one in candidates):
+    if any(
+        one.confidence >= _NOTABLE_CANDIDATE or one.suv_max > _NOTABLY_HOTTER * hottest for one in candidates
+    ):
         yield Flag(
             FlagCode.CANDIDATES, f"Doubtful foci that were not outlined: {len(candidates)}. See the report."
         )
-    # A doubt about much of the volume is a doubt about the case; one about a small node stays with the node.
+    # A doubt about most of the volume is a doubt about the case; one about a small node stays with the node.
     total_ml = sum(lesion.features["mtv_ml"] for lesion in lesions)
+    is_unsure = bool(lesions) and _expected_dice(found, outlined) < _LEAST_EXPECTED_DICE
+    if is_unsure:
+        yield Flag(FlagCode.LOW_CONFIDENCE, "The model is unsure of the tumour's extent as a whole.")
     for code in FlagCode:
+        if is_unsure and code is FlagCode.LOW_CONFIDENCE:
+            continue
         doubted = [lesion for lesion in lesions if any(flag.code is code for flag in lesion.flags)]
         if sum(lesion.features["mtv_ml"] for lesion in doubted) > _NOTABLE_SHARE * total_ml:
             numbers = ", ".join(str(lesion.number) for lesion in doubted)
             yield Flag(
-                code, f"Much of the outlined volume is in doubt ({code.replace('_', ' ')}): lesion {numbers}."
+                code, f"Most of the outlined volume is in doubt ({code.replace('_', ' ')}): lesion {numbers}."
             )

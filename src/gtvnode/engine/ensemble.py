@@ -11,14 +11,13 @@ from gtvnode.engine.networks.planned_unet import PlannedUNet
 
 Weights = dict[str, torch.Tensor]
 _BUILDERS = NETWORKS | {"imported_nnunet": PlannedUNet}
-_BACKGROUND_LOGIT = 4.0
 
 
 def build_network(architecture: Architecture, classes: int) -> torch.nn.Module:
     return _BUILDERS[architecture.network](architecture.channels, classes, **architecture.options)
 
 
-def untrained_network(architecture: Architecture, classes: int) -> torch.nn.Module:
+def untrained_network(architecture: Architecture, classes: int, background_logit: float) -> torch.nn.Module:
     """Starts out knowing that tumour is rare, which would otherwise take the first few hundred steps."""
     network = build_network(architecture, classes)
     *_, (last, bias) = (
@@ -28,7 +27,7 @@ def untrained_network(architecture: Architecture, classes: int) -> torch.nn.Modu
     )
     with torch.no_grad():
         last.weight.mul_(0.1)
-        bias.zero_()[0] = _BACKGROUND_LOGIT
+        bias.zero_()[0] = background_logit
     return network
 
 

@@ -34,6 +34,7 @@ class FlagCode(StrEnum):
     CANDIDATES = auto()
     LOW_CONFIDENCE = auto()
     LOW_UPTAKE = auto()
+    COLD_PART = auto()
     HOT_BACKGROUND = auto()
     IRREGULAR_SHAPE = auto()
     DISAGREEMENT = auto()

@@ -12,14 +12,15 @@ import numpy as np
 import SimpleITK as sitk
 import torch
 from safetensors.torch import load_file
+from scipy.spatial.distance import cdist
 
 from gtvnode.engine.flags import Flag, FlagCode
-from gtvnode.engine.networks import UNet, for_inference, load_weights
+from gtvnode.engine.networks import for_inference, load_weights
+from gtvnode.engine.networks.slim_unet import SlimUNet
 from gtvnode.engine.precision import Precision
 from gtvnode.engine.region import Location, coverage_flags
+from gtvnode.engine.resampling import average_onto
 from gtvnode.engine.volumes import (
-    average_onto,
-    copy_array,
     covering_grid,
     extent_mm,
     points_mm,
@@ -34,12 +35,13 @@ ZONE, BRAIN, OFFSET = 0, 1, slice(2, 5)  # output channels
 
 _LARGEST_SCAN_MM = (1300, 1300, 2600)
 _AGREEMENT_MM = 20.0
-_LEAST_VOTES = 1500  # one per ml; a whole head and neck casts about 6500
+_LEAST_VOTES = 1800  # one per ml; a whole head and neck casts about 6500, a slight neck alone 2400
+_LEAST_BRAIN_ML = 35
 _SURE_SHARE, _LEAST_SHARE = 0.75, 0.4  # of votes that agree
 
 
 def locator_network() -> torch.nn.Module:
-    return UNet(3, 5, filters=(16, 24, 40, 56), norm="batch")
+    return SlimUNet(3, 5, filters=(16, 32, 48, 64))
 
 
 def locator_input(suv: torch.Tensor, scanned: torch.Tensor) -> torch.Tensor:
@@ -60,7 +62,7 @@ def _count(votes_mm: np.ndarray) -> _Ballot:
     if not len(votes_mm):
         return _Ballot(np.zeros(3), 0, 0)
     trials = votes_mm[:: len(votes_mm) // 64 + 1]
-    near = np.linalg.norm(trials[:, None] - votes_mm, axis=-1) < _AGREEMENT_MM
+    near = cdist(trials, votes_mm) < _AGREEMENT_MM
     anchor = np.median(votes_mm[near[near.sum(axis=1).argmax()]], axis=0)
     agree = np.linalg.norm(votes_mm - anchor, axis=-1) < _AGREEMENT_MM
     return _Ballot(votes_mm[agree].mean(axis=0), int(agree.sum()), len(votes_mm))
@@ -72,9 +74,9 @@ class Locator:
         self._network = for_inference(load_weights(locator_network(), load_file(weights)), precision)
 
     @torch.inference_mode()
-    def outputs(self, coarse: sitk.Image) -> torch.Tensor:
-        suv = torch.from_numpy(copy_array(coarse))[None]
-        return self._precision.run(self._network, locator_input(suv, torch.ones_like(suv)))[0].cpu()
+    def outputs(self, suv: sitk.Image, grid: sitk.Image) -> torch.Tensor:
+        coarse = average_onto(suv, grid, self._precision.device)[None]
+        return self._precision.run(self._network, locator_input(coarse, torch.ones_like(coarse)))[0].cpu()
 
     def locate(self, suv: sitk.Image) -> Location:
         lower, upper = extent_mm(suv)
@@ -82,7 +84,7 @@ class Locator:
             size = " x ".join(f"{side:.0f}" for side in upper - lower)
             raise RefusedInput(f"the PET measures {size} mm, more than any patient: check its voxel spacing")
         grid = covering_grid(lower, upper, SPACING_MM)
-        outputs = self.outputs(average_onto(suv, grid))
+        outputs = self.outputs(suv, grid)
 
         voters = (outputs[ZONE] > 0).numpy()
         offsets = outputs[OFFSET].numpy()[:, voters].T * OFFSET_UNIT_MM
@@ -90,8 +92,10 @@ class Locator:
         if ballot.agreeing < max(_LEAST_VOTES, _LEAST_SHARE * ballot.cast):
             raise RefusedInput("no head and neck was found in the PET: send a scan that covers them")
         flags = coverage_flags(ballot.anchor_mm, lower, upper)
-        if ballot.agreeing < _SURE_SHARE * ballot.cast:
+        brain = with_geometry(outputs[BRAIN].sigmoid().contiguous().numpy(), grid)
+        # Without the brain, the anchor can be wrong by enough to hide that the scan stops short.
+        is_inferred = not flags and (outputs[BRAIN] > 0).sum() < _LEAST_BRAIN_ML
+        if is_inferred or ballot.agreeing < _SURE_SHARE * ballot.cast:
             doubt = "The head and neck were hard to find. Check that the assessed region holds them."
             flags.append(Flag(FlagCode.REGION_UNCERTAIN, doubt))
-        brain = with_geometry(outputs[BRAIN].sigmoid().contiguous().numpy(), grid)
         return Location(ballot.anchor_mm, brain, tuple(flags))

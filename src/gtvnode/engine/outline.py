@@ -11,13 +11,15 @@ from gtvnode.engine.region import Location
 from gtvnode.engine.volumes import Box, resample_like, to_array, voxel_ml
 
 CONNECTED = np.ones((3, 3, 3), bool)
+EDGE = 0.4  # the probability at which outlines have the right volume on average
 _DOUBTFUL = 0.15  # the probability from which a focus is worth a planner's look
 _LEAST_LESION_ML = 0.2  # about what a PET resolves
-_LEAST_PEAK = 0.8
-_LEAST_CANDIDATE_SUV = 2.5
+_LEAST_PEAK = 0.7
+_LEAST_SUV = 2.5
 _LEAST_PART_ML, _LEAST_PART_SHARE = 1.0, 0.1  # to tell a node from the primary that it touches
 _SURE_KIND = 0.8
-_HOT_SUV, _LEAST_HOT_ML, _NEAR_BRAIN = 8.0, 1.0, 0.02
+_ORDINARY_SUV, _HOT_SUV = 3.0, 8.0
+_LEAST_HOT_ML, _NEAR_BRAIN = 1.0, 0.02
 _MOST_LESIONS = 99
 
 
@@ -83,16 +85,23 @@ def _hot_leftovers(found: Probabilities, claimed: np.ndarray) -> list[tuple[Box,
 
 def split(found: Probabilities) -> tuple[list[Focus], list[Focus]]:
     """The lesions, primaries first and then by size, and the doubtful foci, likeliest first."""
-    least_voxels = _LEAST_LESION_ML / voxel_ml(found.suv)
-    # An edge must not run through strong uptake just because the model wavers there.
-    likely = found.tumour > np.where(to_array(found.suv) > _HOT_SUV, _DOUBTFUL, 0.5)
-    lesions = [
-        part
-        for box, inside in _components(likely if found.decided is None else found.decided)
-        if found.decided is not None
-        or (inside.sum() >= least_voxels and found.tumour[box][inside].max() >= _LEAST_PEAK)
-        for part in _parts(found, box, inside)
-    ]
+    suv, least_voxels = to_array(found.suv), _LEAST_LESION_ML / voxel_ml(found.suv)
+
+    def is_sure(box: Box, inside: np.ndarray) -> bool:
+        return bool(found.tumour[box][inside].max() >= _LEAST_PEAK)
+
+    def has_uptake(box: Box, inside: np.ndarray) -> bool:
+        return bool(suv[box][inside].max() >= _LEAST_SUV)
+
+    if found.decided is None:
+        # An edge must not run through strong uptake just because the model wavers there.
+        likely = _components(found.tumour > np.interp(suv, (_ORDINARY_SUV, _HOT_SUV), (EDGE, _DOUBTFUL)))
+        foci = [focus for focus in likely if focus[1].sum() >= least_voxels and is_sure(*focus)]
+        # On PET, a pad of fat in the neck looks just like a cystic node without its solid part.
+        foci = [focus for focus in foci if found.location is None or has_uptake(*focus)]
+    else:
+        foci = _components(found.decided)
+    lesions = [part for focus in foci for part in _parts(found, *focus)]
     lesions.sort(key=lambda focus: (focus.kind is not LesionKind.PRIMARY, -focus.inside.sum()))
     del lesions[_MOST_LESIONS:]
     outlined = number_foci(lesions, found.tumour.shape) > 0
@@ -101,7 +110,7 @@ def split(found: Probabilities) -> tuple[list[Focus], list[Focus]]:
         for box, inside in _components(found.tumour > _DOUBTFUL)
         if inside.sum() >= least_voxels
         and not outlined[box][inside].any()
-        and to_array(found.suv)[box][inside].max() >= _LEAST_CANDIDATE_SUV
+        and (has_uptake(box, inside) or is_sure(box, inside))
     ]
     claimed = outlined | (number_foci(doubtful[:_MOST_LESIONS], outlined.shape) > 0)
     doubtful += [_focus(found, *part) for part in _hot_leftovers(found, claimed)]

@@ -40,8 +40,9 @@ class Precision:
 
     def run(self, network: torch.nn.Module, batch: torch.Tensor) -> torch.Tensor:
         """The network's output in 32 bits for a (batch, channel, z, y, x) input."""
+        batch = batch.to(self.device, self.dtype).contiguous(memory_format=torch.channels_last_3d)
         with self.autocast():
-            return network(batch.to(self.device).contiguous(memory_format=torch.channels_last_3d)).float()
+            return network(batch).float()
 
     def __str__(self) -> str:
         hardware = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"

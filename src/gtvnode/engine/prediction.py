@@ -7,6 +7,7 @@ import torch
 from monai.inferers import sliding_window_inference
 
 from gtvnode.engine.model_card import Preprocessing
+from gtvnode.engine.networks.stacked import Stacked
 from gtvnode.engine.precision import Precision
 from gtvnode.engine.preprocessing import network_input, voxel_offsets
 from gtvnode.engine.volumes import Box
@@ -31,7 +32,9 @@ def predict(
     volumes = volumes.to(precision.device, torch.float32)
     offsets = voxel_offsets(tuple(volumes.shape[1:]), precision.device)
     inputs = network_input(settings, volumes, volumes[0].flip(-1), offsets, tissue_suv)[:, *within]
-    batch = torch.stack([inputs, inputs.flip(-1)]) if mirror else inputs[None]
+    # Mirrored only once it has the networks' layout and number format, which moves far less memory.
+    inputs = inputs.to(precision.dtype).movedim(0, -1).contiguous()
+    batch = torch.stack([inputs, inputs.flip(-2)] if mirror else [inputs]).movedim(-1, 1)
     opinions = []
     for network in networks:
         run = partial(precision.run, network)
@@ -39,7 +42,9 @@ def predict(
             logits = run(batch)
         else:
             at_once = _WINDOWS_AT_ONCE[precision.device.type]
-            logits = sliding_window_inference(batch, [settings.window] * 3, at_once, run, 0.4, "gaussian")  # type: ignore[assignment]
-        straight, *mirrored = logits.contiguous().softmax(1)
-        opinions += [straight, *(opinion.flip(-1) for opinion in mirrored)]
+            window = [settings.window] * 3
+            logits = sliding_window_inference(batch.float(), window, at_once, run, 0.4, "gaussian")  # type: ignore[assignment]
+        for member in logits.chunk(network.members if isinstance(network, Stacked) else 1, 1):
+            straight, *mirrored = member.contiguous().softmax(1)
+            opinions += [straight, *(opinion.flip(-1) for opinion in mirrored)]
     return torch.stack(opinions)

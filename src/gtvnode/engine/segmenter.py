@@ -16,20 +16,20 @@ from gtvnode.engine.lesions import as_point, describe_lesions, voxel_centres_mm
 from gtvnode.engine.locator import Locator
 from gtvnode.engine.model_card import NnunetPreprocessing, Preprocessing, read_card
 from gtvnode.engine.networks import for_inference
+from gtvnode.engine.networks.stacked import Stacked
 from gtvnode.engine.nnunet_prediction import predict_as_nnunet
-from gtvnode.engine.outline import Probabilities, number_foci, split
+from gtvnode.engine.outline import EDGE, Probabilities, number_foci, split
 from gtvnode.engine.precision import Precision
 from gtvnode.engine.prediction import predict
 from gtvnode.engine.preprocessing import prepare
 from gtvnode.engine.region import Location
+from gtvnode.engine.resampling import resample
 from gtvnode.engine.volumes import (
     box_around,
     box_inside,
-    copy_array,
     crop,
     embedded,
     extent_mm,
-    resample_like,
     to_array,
     upright_grid,
     with_geometry,
@@ -50,17 +50,22 @@ class Segmenter:
         self._networks = [
             for_inference(network, self._precision) for network in load_members(folder, self.card)
         ]
+        # One member keeps a CPU busy. The other networks' norms do not run in 16 bits under `vmap`.
+        is_stackable = self.card.members > 1 and self.card.architecture.network == "slim"
+        if is_stackable and self._precision.device.type == "cuda":
+            self._networks = [Stacked(self._networks)]
 
     @cached_property
     def locator(self) -> Locator:
-        return Locator(self._precision)
+        """In 32 bits: rounding would shift the region, and with it every voxel that the model sees."""
+        return Locator(replace(self._precision, dtype=torch.float32))
 
     def warm_up(self) -> None:
         """Builds the kernels now, so that the first patient does not wait for them."""
         settings = self.card.preprocessing
         if settings.head_and_neck and isinstance(settings, Preprocessing):
             blank = sitk.Cast(upright_grid((0, 0, 0), 10, (40, 40, 40)), sitk.sitkFloat32)
-            self.locator.outputs(blank)
+            self.locator.outputs(blank, blank)
             self._predict(blank, blank if self.needs_ct else None, Location(np.full(3, 200), blank, ()), None)
 
     def _predict(
@@ -75,34 +80,35 @@ class Segmenter:
         part = crop(suv, box)
 
         settings, classes = self.card.preprocessing, np.array(self.card.classes)
-        is_tumour = torch.from_numpy(np.isin(classes, _TUMOUR_CLASSES))
+        is_tumour = np.isin(classes, _TUMOUR_CLASSES)
         if isinstance(settings, NnunetPreprocessing):
             grid, opinions, decided = predict_as_nnunet(self._networks, self._precision, settings, part, ct)
-            traits, own_mask = {}, is_tumour[decided]
+            traits, own_mask = {}, torch.from_numpy(is_tumour)[decided]
         else:
-            prepared = prepare(suv, ct, location, settings.spacing_mm)
+            prepared = prepare(suv, ct, location, settings.spacing_mm, self._precision.device)
             within = () if cube_mm is None else box_inside(prepared.grid, *cube_mm)
             grid = crop(prepared.grid, within) if within else prepared.grid
-            volumes, traits, own_mask = torch.from_numpy(prepared.volumes), prepared.traits, None
+            traits, own_mask = prepared.traits, None
             opinions = predict(
-                self._networks, self._precision, settings, volumes, traits["tissue_suv"], within
+                self._networks, self._precision, settings, prepared.volumes, traits["tissue_suv"], within
             )
 
-        def on_pet(values: torch.Tensor) -> np.ndarray:
-            return copy_array(resample_like(with_geometry(values.float().cpu().numpy(), grid), part))
-
-        tumour = opinions[:, is_tumour].sum(1)
-        in_favour = (tumour > 0.5).float().mean(0)
+        shares = torch.from_numpy(np.stack([is_tumour, classes == "node"])).to(opinions)
+        tumour, node = (shares @ opinions.flatten(2)).unflatten(-1, opinions.shape[2:]).unbind(1)
+        in_favour = (tumour > EDGE).float().mean(0)
+        maps = [tumour.mean(0), node.mean(0), torch.minimum(in_favour, 1 - in_favour)]
+        maps += [] if own_mask is None else [own_mask.to(opinions)]
+        tumour_on_pet, node_on_pet, dissent, *mask = resample(torch.stack(maps), grid, part).cpu().numpy()
         return Probabilities(
             part,
             box,
-            on_pet(tumour.mean(0)),
-            on_pet(opinions[:, classes == "node"].sum(1).mean(0)) if "node" in classes else None,
-            on_pet(torch.minimum(in_favour, 1 - in_favour)),
+            tumour_on_pet,
+            node_on_pet if "node" in classes else None,
+            dissent,
             assessed,
             location,
             traits,
-            None if own_mask is None else on_pet(own_mask) > 0.5,
+            mask[0] > 0.5 if mask else None,
         )
 
     def probabilities(
@@ -139,7 +145,7 @@ class Segmenter:
         return Findings(
             label_image,
             tuple(lesions),
-            tuple(doubts.case_flags(found, lesions, candidates, self.card.familiar)),
+            tuple(doubts.case_flags(found, numbers > 0, lesions, candidates, self.card.familiar)),
             tuple(candidates),
             self.identity,
             Region(*map(as_point, found.assessed_mm)),

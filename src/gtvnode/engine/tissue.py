@@ -3,8 +3,6 @@
 import numpy as np
 import SimpleITK as sitk
 
-from gtvnode.engine.volumes import to_array
-
 _AIR_SUV, _AIR_SHARE = 0.15, 0.35
 
 
@@ -25,10 +23,9 @@ def tissue_suv(suv: np.ndarray) -> float:
 TRAIT_NAMES = {"voxel_mm": "voxel size (mm)", "tissue_suv": "tissue SUV", "noise": "noise level"}
 
 
-def image_traits(suv: sitk.Image, resampled: sitk.Image) -> dict[str, float]:
+def image_traits(suv: sitk.Image, resampled: np.ndarray) -> dict[str, float]:
     """`resampled` is the assessed part of `suv` on the model's grid."""
-    values = to_array(resampled)
-    tissue = tissue_suv(values)
+    tissue, values = tissue_suv(resampled), resampled[::2, ::2]
     middle = values[:, :, 1:-1]
     curvature = np.abs(values[:, :, 2:] + values[:, :, :-2] - 2 * middle)
     ordinary = curvature[(middle > 0.7 * tissue) & (middle < 1.5 * tissue)]

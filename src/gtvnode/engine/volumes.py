@@ -60,20 +60,6 @@ def resample_like(image: sitk.Image, like: sitk.Image, interpolator: int = sitk.
     return sitk.Resample(image, like, sitk.Transform(), interpolator, 0.0)
 
 
-def average_onto(image: sitk.Image, grid: sitk.Image) -> sitk.Image:
-    """Resamples, first averaging voxels much finer than the grid's so that none is skipped."""
-    factors = [
-        min(max(int(min(grid.GetSpacing()) / spacing), 1), size)
-        for spacing, size in zip(image.GetSpacing(), image.GetSize(), strict=True)
-    ]
-    # Voxels left over are dropped at the patient's same side, whichever way the image runs.
-    backwards = [min(axis) < -max(axis) for axis in np.reshape(image.GetDirection(), (3, 3)).T]
-    if any(left_over := (np.mod(image.GetSize(), factors) * backwards).tolist()):
-        image = sitk.Crop(image, left_over, [0, 0, 0])
-    image = sitk.BinShrink(image, factors) if max(factors) > 1 else image
-    return sitk.Resample(image, grid, sitk.Transform(), sitk.sitkLinear, 0.0, sitk.sitkFloat32)
-
-
 def extent_mm(image: sitk.Image) -> tuple[np.ndarray, np.ndarray]:
     """The lower and upper corner of the upright box that holds every voxel whole."""
     edges = [(-0.5, size - 0.5) for size in image.GetSize()]
@@ -116,10 +102,14 @@ def embedded(part: np.ndarray, box: Box, like: sitk.Image) -> sitk.Image:
     return image
 
 
+def steps_mm(image: sitk.Image) -> np.ndarray:
+    """A column for each of the image's axes: the way from one voxel to the next."""
+    return np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()
+
+
 def points_mm(image: sitk.Image, indices: ArrayLike) -> np.ndarray:
     """Patient coordinates (..., xyz) of array indices (..., zyx)."""
-    axes = np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()
-    return np.asarray(indices)[..., ::-1] @ axes.T + image.GetOrigin()
+    return np.asarray(indices)[..., ::-1] @ steps_mm(image).T + image.GetOrigin()
 
 
 def axes_mm(grid: sitk.Image) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

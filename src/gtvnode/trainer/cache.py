@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
+import torch
 from scipy import ndimage
 
 from gtvnode import __version__
@@ -68,17 +69,18 @@ def cache_case(
     if not record.exists():
         suv = case.suv()
         location = finder.locate(suv) if finder else None
-        prepared = prepare(suv, case.ct() if with_ct else None, location, spacing_mm)
+        prepared = prepare(suv, case.ct() if with_ct else None, location, spacing_mm, torch.device("cpu"))
+        volumes = prepared.volumes.numpy()
         labels = copy_array(resample_like(case.labels(suv), prepared.grid, sitk.sitkLabelLinear))
         excluded = labels > 0
         if location:
             excluded |= copy_array(resample_like(location.brain, prepared.grid)) > 0.3
         rng = np.random.default_rng(0)
         arrays = {
-            "volumes": prepared.volumes.astype(np.float16),
+            "volumes": volumes.astype(np.float16),
             "labels": labels,
             "lesion_spots": _lesion_spots(rng, labels > 0),
-            "hot_spots": _hot_spots(rng, prepared.volumes[0] / prepared.traits["tissue_suv"], excluded),
+            "hot_spots": _hot_spots(rng, volumes[0] / prepared.traits["tissue_suv"], excluded),
         }
         facts = {"keys": sorted(case.keys(suv)), "traits": prepared.traits}
         # Runs of a sweep may prepare one case at the same moment, so each file appears whole.
@@ -86,5 +88,5 @@ def cache_case(
             with replacing(folder / f"{name}.npy") as unfinished:
                 np.save(unfinished, array)
         with replacing(record) as unfinished:
-            unfinished.write_text(json.dumps(facts | {"suv_max": float(prepared.volumes[0].max())}))
+            unfinished.write_text(json.dumps(facts | {"suv_max": float(volumes[0].max())}))
     return CachedCase(folder, **json.loads(record.read_text()))

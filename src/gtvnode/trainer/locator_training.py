@@ -25,7 +25,7 @@ _BODY_SUV = 0.12
 
 def _patient(seed: tuple[int, int]) -> torch.Tensor:
     """(6, z, y, x): the SUV, then the answer in the order of the locator's outputs."""
-    case = simulate_case(seed, scanners=_SCANNERS, coverage_mm=(-1100 if seed[1] % 4 == 0 else -560, 230))
+    case = simulate_case(seed, scanners=_SCANNERS, coverage_mm=(-1100 if seed[1] % 3 == 0 else -560, 230))
     suv = to_array(case.suv)
     x, y, z = np.broadcast_arrays(*(a - b for a, b in zip(case.anchor_mm, axes_mm(case.suv), strict=True)))
     zone = (suv > _BODY_SUV) & (np.hypot(x, y - 15) < _VOTING_RADIUS_MM)
@@ -34,24 +34,43 @@ def _patient(seed: tuple[int, int]) -> torch.Tensor:
     return torch.from_numpy(np.stack([suv, zone, to_array(case.brain), *offsets]).astype(np.float16))
 
 
+def _add_decoy(rng: np.random.Generator, suv: torch.Tensor) -> None:
+    """A bulky tumour in a limb or the trunk, which looks much like a brain in a head."""
+    if len(body := (suv > 3 * _BODY_SUV).nonzero()):
+        places = torch.from_numpy(np.indices(suv.shape)).movedim(0, -1) - body[rng.integers(len(body))]
+        radii = torch.from_numpy(rng.uniform(25, 75) * rng.uniform(0.7, 1.5, 3) / locator.SPACING_MM)
+        reach = (places / radii).norm(dim=-1).float() + _patchiness(rng, 0.2)
+        uptake = torch.exp(rng.normal(1.9, 0.5) + _patchiness(rng, 0.6))
+        living = torch.sigmoid(12 * (1 - reach)) * torch.sigmoid(12 * (reach - rng.uniform(-0.8, 0.7)))
+        suv += uptake * living * (suv / (2 * _BODY_SUV)).clamp(max=1)
+
+
+def _patchiness(rng: np.random.Generator, most: float) -> torch.Tensor:
+    patches = torch.from_numpy(rng.normal(0, rng.uniform(0, most), (1, 1, *[rng.integers(3, 14)] * 3)))
+    return functional.interpolate(patches.float(), _WINDOW, mode="trilinear")[0, 0]
+
+
 def _window(rng: np.random.Generator, patient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """A cube of the patient, and which of its voxels a scan with random limits would hold."""
     size = np.array(patient.shape[1:])
     first = rng.integers(0, size - _WINDOW + 1)
-    if rng.random() < 0.65:
+    if (draw := rng.random()) < 0.62:
         first[0] = size[0] - _WINDOW - rng.integers(0, 30)
+    elif draw < 0.85:
+        first[0] //= 4
     z, y, x = (slice(start, start + _WINDOW) for start in first)
     scanned = torch.ones((_WINDOW,) * 3)
-    for axis, cut_share in enumerate((0.55, 0.08, 0.08)):
+    for axis, cut_share in enumerate((0.55, 0.14, 0.14)):
         along = scanned.movedim(axis, 0)
         if rng.random() < cut_share:
             along[-rng.integers(1, 20 if axis == 0 else 12) :] = 0
         if rng.random() < 0.6 * cut_share:
             along[: rng.integers(1, 12)] = 0
     window = patient[:, z, y, x].float()
+    if not window[1 + locator.ZONE].any() and rng.random() < 0.8:
+        _add_decoy(rng, window[0])
     # Real tissue is patchier than the simulator's, and the SUV's scale varies.
-    patches = torch.from_numpy(rng.normal(0, rng.uniform(0, 0.3), (1, 1, *[rng.integers(3, 14)] * 3))).float()
-    gain = functional.interpolate(patches, _WINDOW, mode="trilinear")[0, 0] + rng.normal(0, 0.25)
+    gain = _patchiness(rng, 0.3) + rng.normal(0, 0.25)
     window[0] = window[0] * gain.exp() + rng.uniform(0, 0.04)
     return window, scanned
 

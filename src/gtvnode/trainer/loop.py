@@ -90,7 +90,9 @@ def fit(
         # Seeding by step is what makes a resumed run see the same patches.
         inputs, labels = sampler.batch(np.random.default_rng((*lesson.seed, step, team.rank)))
         logits = precision.run(shared, inputs).contiguous()
-        loss = training_loss(lesson.loss, logits, label_classes[labels], lesson.kinds)
+        loss = training_loss(
+            lesson.loss, logits, label_classes[labels], lesson.kinds, lesson.recipe.detection
+        )
         optimiser.step(loss, step - 1)
         losses.append(loss.detach())
         if step % _LOG_EVERY_STEPS == 0 or step == lesson.steps:

@@ -15,6 +15,8 @@ Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 _SENSITIVITY_WEIGHT = 0.05
 _KIND_WEIGHT = 0.1
+_BULKY_SHARE = 0.04  # of the 10-voxel cube around a voxel; where tumour fills it, the weight halves
+_DETECTION_WEIGHT = 1 / 600  # makes it about as large as the Dice loss
 _FOREGROUND: dict[str, Any] = {
     "include_background": False,
     "to_onehot_y": True,
@@ -56,13 +58,26 @@ LOSSES: dict[str, Loss] = {
 }
 
 
-def training_loss(name: str, logits: torch.Tensor, labels: torch.Tensor, kinds: bool) -> torch.Tensor:
+def _detection_loss(logits: torch.Tensor, tumour: torch.Tensor) -> torch.Tensor:
+    """Cross-entropy that discounts voxels in and beside bulky tumour, or a small node would hardly count."""
+    coarse = functional.avg_pool3d(tumour.float(), 2, ceil_mode=True)
+    bulk = functional.avg_pool3d(functional.pad(coarse, [2] * 6), 5, 1)
+    weights = functional.interpolate(1 / (1 + bulk / _BULKY_SHARE), tumour.shape[2:])[:, 0]
+    errors = functional.cross_entropy(logits, tumour[:, 0].long(), reduction="none")
+    return _DETECTION_WEIGHT * (weights * errors).sum() / len(logits)
+
+
+def training_loss(
+    name: str, logits: torch.Tensor, labels: torch.Tensor, kinds: bool, detection: bool = False
+) -> torch.Tensor:
     """The named loss on tumour as a whole and, with `kinds`, cross-entropy on each tumour voxel's kind.
 
     Kept apart, a doubt between primary and node costs nothing in the outline.
     """
-    tumour = labels > 0
-    loss = LOSSES[name](torch.stack([logits[:, 0], logits[:, 1:].logsumexp(1)], 1), tumour.long())
+    tumour, binary = labels > 0, torch.stack([logits[:, 0], logits[:, 1:].logsumexp(1)], 1)
+    loss = LOSSES[name](binary, tumour.long())
+    if detection:
+        loss = loss + _detection_loss(binary, tumour)
     if kinds:
         errors = functional.cross_entropy(logits[:, 1:], labels[:, 0] - 1, ignore_index=-1, reduction="sum")
         loss = loss + _KIND_WEIGHT * errors / (tumour.sum() + 1)

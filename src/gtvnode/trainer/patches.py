@@ -106,11 +106,10 @@ class PatchSampler:
         mirrored = values[0]
         if self._settings.inputs == "anatomical":
             mirrored = sample(volumes[:1], positions(matrix * (1, 1, -1)))[0]
-        gain = float(np.exp(rng.normal(0, varied.gain)))
+        gain, contrast = np.exp(rng.normal(0, varied.gain, 2)).tolist()
         values[0], mirrored = values[0] * gain, mirrored * gain
-        inputs = network_input(
-            self._settings, values, mirrored, offsets.movedim(0, -1), case.traits["tissue_suv"]
-        )
+        tissue_suv = case.traits["tissue_suv"] * gain / contrast
+        inputs = network_input(self._settings, values, mirrored, offsets.movedim(0, -1), tissue_suv)
         return inputs, _sample(labels, at, "nearest") if warped else _cut(labels, at)
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:

@@ -127,8 +127,8 @@ def _cache_all(
 
 
 def plan(request: Request, dataset: Dataset, team: Processes, progress: Progress) -> Plan:
-    network = request.network or "nnunet"
-    look_up(NETWORKS, network, "network")
+    if request.network:
+        look_up(NETWORKS, request.network, "network")
     look_up(LOSSES, request.loss, "loss")
     cases = dataset.cases(Split.TRAIN, Split.VALIDATION)
     finder = Locator(team.precision)
@@ -158,6 +158,7 @@ def plan(request: Request, dataset: Dataset, team: Processes, progress: Progress
         head_and_neck=head_and_neck,
         window=None if recipe.inputs == "anatomical" else recipe.patch,
     )
+    network = request.network or recipe.network
     options = {"width": request.width or recipe.width} | (
         {"norm": recipe.unet_norm} if network == "nnunet" else {}
     )

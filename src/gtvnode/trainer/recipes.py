@@ -27,6 +27,10 @@ class Recipe:
     placement: tuple[float, float] | None
     width: float
     unet_norm: str
+    network: str = "nnunet"
+    detection: bool = False  # add a loss that favours small lesions
+    # At the start. With `detection`, less would drive every weight against tumour, and none recovers.
+    background_logit: float = 4.0
     spacing_mm: float = 3.0
     patch: int = 40
     batch: int = 2
@@ -43,6 +47,9 @@ RECIPES = {
             placement=(0.6, 0.33),
             width=0.5,
             unet_norm="batch",
+            network="slim",
+            detection=True,
+            background_logit=7.0,
             patch=32,
             batch=6,
         ),

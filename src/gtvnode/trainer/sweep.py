@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gtvnode.engine.files import replacing
 from gtvnode.engine.model_card import read_card
-from gtvnode.engine.networks import NETWORKS
+from gtvnode.engine.networks import NETWORKS, PAPER_NETWORKS
 from gtvnode.engine.precision import Precision
 from gtvnode.errors import RefusedInput
 from gtvnode.storage.datasets import Dataset, Split
@@ -106,7 +106,7 @@ def sweep(
     if lacking := [split for split in Split if not dataset.cases(split)]:
         raise RefusedInput(f"a sweep needs cases in every split, and {lacking[0]} has none")
     runs = []
-    for network in networks or NETWORKS:
+    for network in networks or PAPER_NETWORKS:
         for loss in losses or LOSSES:
             look_up(NETWORKS, network, "network"), look_up(LOSSES, loss, "loss")
             runs.append(

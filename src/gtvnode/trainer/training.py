@@ -105,7 +105,7 @@ def train(request: Request, out: Path, team: Processes, progress: Progress) -> M
         if parent and request.start_from:
             network = load_members(request.start_from, parent)[fold % parent.members]
         else:
-            network = untrained_network(planned.architecture, len(planned.classes))
+            network = untrained_network(planned.architecture, len(planned.classes), recipe.background_logit)
         kinds = len(set(planned.classes)) > 2
         lesson = Lesson(
             recipe,

@@ -9,6 +9,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from gtvnode.engine.networks.dense_vnet import DenseVNet
 from gtvnode.engine.networks.high_res_net import HighResNet
+from gtvnode.engine.networks.slim_unet import Layer, SlimUNet, padded_to
 from gtvnode.engine.precision import Precision
 
 
@@ -33,12 +34,11 @@ class UNet(DynUNet):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         depth, height, width = x.shape[2:]
-        padding = [pad for size in (width, height, depth) for pad in (0, -size % self._multiple)]
-        logits = self.output_block(self.skip_layers(nn.functional.pad(x, padding) if any(padding) else x))
-        return logits[..., :depth, :height, :width]
+        return self.output_block(self.skip_layers(padded_to(self._multiple, x)))[..., :depth, :height, :width]
 
 
-NETWORKS: dict[str, Callable[..., nn.Module]] = {"resnet": HighResNet, "densevnet": DenseVNet, "nnunet": UNet}
+PAPER_NETWORKS = {"resnet": HighResNet, "densevnet": DenseVNet, "nnunet": UNet}
+NETWORKS: dict[str, Callable[..., nn.Module]] = {**PAPER_NETWORKS, "slim": SlimUNet}
 
 
 def weights_of(network: nn.Module) -> dict[str, torch.Tensor]:
@@ -66,4 +66,9 @@ def for_inference(network: nn.Module, precision: Precision) -> nn.Module:
                 layer = getattr(block, convolution)
                 layer.conv = fuse_conv_bn_eval(layer.conv, getattr(block, norm))
                 setattr(block, norm, nn.Identity())
+        if isinstance(block, Layer):
+            block[0], block[1] = fuse_conv_bn_eval(block[0], block[1]), nn.Identity()  # type: ignore[type-var, arg-type]
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv3d | nn.ConvTranspose3d):
+            layer.to(precision.dtype)  # autocast would do it for each scan, and not at all under `vmap`
     return precision.place(network)
