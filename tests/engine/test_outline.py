@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gtvnode.engine import doubts
-from gtvnode.engine.flags import FlagCode
+from gtvnode.engine.flags import Flag, FlagCode
 from gtvnode.engine.lesions import describe_lesions, describe_mask, voxel_centres_mm
 from gtvnode.engine.outline import Probabilities, number_foci, split
 from gtvnode.engine.region import Location
@@ -77,6 +77,18 @@ def test_a_case_is_flagged_when_much_probability_lies_outside_a_sure_outline():
 
     assert codes(ball(0, 10)) == []
     assert codes(np.maximum(ball(0, 10), 0.3 * ball(0, 16))) == [FlagCode.LOW_CONFIDENCE]
+
+
+def test_a_lesions_flag_becomes_the_cases_when_the_model_wavers_or_cannot_judge():
+    def codes(probability, code):
+        found, outlined = scene(probability * ball(0, 10)), ball(0, 10) > 0
+        (lesion,) = describe_lesions(found.suv, with_geometry(outlined.astype(np.uint8), GRID))
+        flagged = replace(lesion, flags=(Flag(code, ""),))
+        return [flag.code for flag in doubts.case_flags(found, outlined, [flagged], [], {})]
+
+    assert codes(1, FlagCode.LOW_UPTAKE) == []
+    assert codes(0.7, FlagCode.LOW_UPTAKE) == [FlagCode.LOW_UPTAKE]
+    assert codes(1, FlagCode.TOUCHES_EDGE) == [FlagCode.TOUCHES_EDGE]
 
 
 def test_a_hot_focus_that_the_model_dismisses_is_still_a_candidate_but_the_brain_is_not():

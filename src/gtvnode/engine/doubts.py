@@ -23,7 +23,8 @@ _BRAIN_EDGE = 0.6  # the locator's probability
 _LEAST_BRAIN_ML, _BRAIN_SUV = 200, (1.5, 25)
 _NOTABLE_SHARE = 0.5  # of the whole GTV's volume
 _NOTABLE_CANDIDATE, _NOTABLY_HOTTER = 0.5, 2.0
-_LEAST_EXPECTED_DICE, _NEGLIGIBLE = 0.8, 0.05
+_POOR_DICE, _SURE_DICE, _NEGLIGIBLE = 0.78, 0.85, 0.05
+_UNSEEN_BY_MODEL = (FlagCode.COLD_PART, FlagCode.TOUCHES_EDGE)  # its probabilities do not show these
 _TRAIT_MARGIN = 1.25
 
 
@@ -111,13 +112,13 @@ def case_flags(
         yield Flag(
             FlagCode.CANDIDATES, f"Doubtful foci that were not outlined: {len(candidates)}. See the report."
         )
-    # A doubt about most of the volume is a doubt about the case; one about a small node stays with the node.
-    total_ml = sum(lesion.features["mtv_ml"] for lesion in lesions)
-    is_unsure = bool(lesions) and _expected_dice(found, outlined) < _LEAST_EXPECTED_DICE
-    if is_unsure:
+    expected_dice = _expected_dice(found, outlined) if lesions else 1
+    if expected_dice < _POOR_DICE:
         yield Flag(FlagCode.LOW_CONFIDENCE, "The model is unsure of the tumour's extent as a whole.")
-    for code in FlagCode:
-        if is_unsure and code is FlagCode.LOW_CONFIDENCE:
+    # A doubt about a small node, or one that leaves the model sure of the outline, stays with its lesion.
+    total_ml = sum(lesion.features["mtv_ml"] for lesion in lesions)
+    for code in FlagCode if expected_dice < _SURE_DICE else _UNSEEN_BY_MODEL:
+        if code is FlagCode.LOW_CONFIDENCE:
             continue
         doubted = [lesion for lesion in lesions if any(flag.code is code for flag in lesion.flags)]
         if sum(lesion.features["mtv_ml"] for lesion in doubted) > _NOTABLE_SHARE * total_ml:
