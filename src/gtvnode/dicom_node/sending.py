@@ -38,8 +38,9 @@ def open_channel(settings: Settings, destination: Destination, files: Sequence[P
 
 
 def send_files(settings: Settings, destination: Destination, files: Sequence[Path]) -> None:
-    with open_channel(settings, destination, files) as store_files:
-        store_files(files)
+    if files:  # an association cannot be opened for nothing
+        with open_channel(settings, destination, files) as store_files:
+            store_files(files)
 
 
 def check_peer(settings: Settings, peer: Source | Destination) -> None:

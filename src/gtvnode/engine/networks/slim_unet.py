@@ -7,9 +7,18 @@ import torch
 from torch import nn
 
 
+class _Convolution(nn.Conv3d):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        # For one small 32-bit volume, torch would pass over oneDNN for code that is several times slower.
+        is_passed_over = x.is_cpu and len(x) == 1 and x.dtype == self.weight.dtype == torch.float32
+        if is_passed_over and torch.backends.mkldnn.is_available():
+            return torch.mkldnn_convolution(x, self.weight, self.bias, (1, 1, 1), self.stride, (1, 1, 1), 1)
+        return super().forward(x)
+
+
 class Layer(nn.Sequential):
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
-        convolution = nn.Conv3d(inputs, outputs, 3, stride, 1, bias=False)
+        convolution = _Convolution(inputs, outputs, 3, stride, 1, bias=False)
         super().__init__(convolution, nn.BatchNorm3d(outputs), nn.ReLU(inplace=True))
 
 
