@@ -3,6 +3,8 @@
 Command modules import heavy libraries inside their functions, which keeps `--help` quick.
 """
 
+import atexit
+import gc
 import sys
 from typing import Annotated
 
@@ -40,6 +42,7 @@ def _options(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Python would otherwise search every imported module for garbage as it exits
     try:
         app(prog_name="gtvnode")
     except (RefusedInput, OSError) as error:
